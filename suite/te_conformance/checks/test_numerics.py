@@ -1,0 +1,59 @@
+"""Modules compute what their formulas say: the output and every gradient."""
+
+import pytest
+
+from te_conformance.checks.cases import FP8, FUSED, LINEAR, NORMS, UNQUANTIZED, Case, cross
+from te_conformance.judge.measure import Expectations, Measure
+from te_conformance.judge.modules import judge_fp8_linear, judge_module
+from te_conformance.reference.arithmetic import Exact, Ideal
+from te_conformance.spec import DELAYED, Precision
+from te_conformance.targets.base import Target
+from te_conformance.workloads.problems import Problem, Results
+
+pytestmark = pytest.mark.numerics
+
+
+@pytest.mark.parametrize(("case", "precision"), cross(LINEAR + NORMS + FUSED, UNQUANTIZED))
+def test_module_is_exact_but_for_rounding(
+    target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    problem = case.draw(precision, seed)
+    expect(*against_references(problem, precision, problem.settle(target, precision.recipe)))
+
+
+@pytest.mark.parametrize(("case", "precision"), cross(LINEAR, FP8))
+def test_fp8_linear_multiplies_the_operands_of_its_recipe(
+    target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    problem, ideal = case.draw(precision, seed), Ideal(precision)
+    got = problem.settle(target, precision.recipe)
+    operands = {
+        "input": ideal.quantize("input", problem.x),
+        "weight": ideal.quantize("weight", problem.weights["weight"]),
+        "gradient": ideal.quantize("gradient", problem.dy),
+    }
+    expect(*judge_fp8_linear(got, operands, problem.weights.get("bias"), problem.dy))
+
+
+@pytest.mark.parametrize(("case", "precision"), cross(FUSED, FP8))
+def test_fp8_module_errs_as_ideal_fp8_does(
+    target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    problem = case.draw(precision, seed)
+    expect(*against_references(problem, precision, problem.settle(target, precision.recipe)))
+
+
+@pytest.mark.parametrize(
+    ("case", "precision"), cross([case for case in NORMS if case.label == "plain"], [DELAYED])
+)
+def test_fp8_leaves_a_norm_unquantized(
+    target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    problem = case.draw(precision, seed)
+    got = problem.settle(target, precision.recipe)
+    expect(*against_references(problem, Precision(precision.dtype), got))
+
+
+def against_references(problem: Problem, precision: Precision, got: Results) -> list[Measure]:
+    exact, ideal = problem.solve(Exact()), problem.solve(Ideal(precision))
+    return judge_module(problem.spec, precision, got, exact, ideal)

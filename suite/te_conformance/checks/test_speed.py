@@ -1,0 +1,54 @@
+"""Everything runs as fast, and in as little memory, as this device's baseline says."""
+
+from collections.abc import Callable
+
+import pytest
+
+from te_conformance.workloads.catalogue import CATALOGUE
+from te_conformance.workloads.timed import Cast, Gemm, Generation, Pass, Step, Workload
+
+pytestmark = [pytest.mark.benchmark, pytest.mark.fp8]
+
+Timed = Callable[[Workload], None]
+
+
+def each(kind: type[Workload]) -> pytest.MarkDecorator:
+    params = [
+        pytest.param(
+            entry.workload,
+            marks=[pytest.mark.only_on(entry.device, gib=entry.gib)]
+            + [pytest.mark.full] * entry.full,
+        )
+        for entry in CATALOGUE
+        if isinstance(entry.workload, kind)
+    ]
+    return pytest.mark.parametrize("workload", params)
+
+
+@each(Step)
+@pytest.mark.uses("TransformerLayer")
+def test_training_step_speed(timed: Timed, workload: Step) -> None:
+    timed(workload)
+
+
+@each(Gemm)
+@pytest.mark.uses("gemm")
+def test_gemm_speed(timed: Timed, workload: Gemm) -> None:
+    timed(workload)
+
+
+@each(Cast)
+@pytest.mark.uses("cast")
+def test_cast_speed(timed: Timed, workload: Cast) -> None:
+    timed(workload)
+
+
+@each(Pass)
+def test_module_speed(timed: Timed, workload: Pass) -> None:
+    timed(workload)
+
+
+@each(Generation)
+@pytest.mark.uses("TransformerLayer", "fp8_weights")
+def test_generation_speed(timed: Timed, workload: Generation) -> None:
+    timed(workload)

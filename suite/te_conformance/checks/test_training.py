@@ -1,0 +1,65 @@
+"""A GPT learns to continue arithmetic sequences, in FP8 as in BF16."""
+
+import pytest
+import torch
+
+from te_conformance.checks.cases import SIZES
+from te_conformance.judge import training as judge
+from te_conformance.judge.exactly import equal
+from te_conformance.judge.measure import Expectations
+from te_conformance.spec import BF16, CURRENT, DELAYED, Precision
+from te_conformance.targets.base import Target
+from te_conformance.workloads import sequences
+from te_conformance.workloads.gpt import GPT, Size
+from te_conformance.workloads.training import PROMPTS, Trained
+
+pytestmark = [
+    pytest.mark.training,
+    pytest.mark.fp8,
+    pytest.mark.uses("TransformerLayer"),
+    pytest.mark.parametrize("size", SIZES),
+]
+
+FP8 = [DELAYED, pytest.param(CURRENT, marks=pytest.mark.full)]
+
+
+@pytest.mark.parametrize("precision", [BF16, *FP8])
+def test_loss_needs_attention_and_no_sight_of_the_future(
+    trained: Trained, size: Size, precision: Precision, expect: Expectations
+) -> None:
+    loss, floor = trained(size, precision).final_loss, sequences.loss_floor(size.length)
+    expect(judge.judge_loss(loss, size.name, floor, sequences.LOSS_WITHOUT_ATTENTION))
+
+
+@pytest.mark.parametrize("precision", FP8)
+def test_fp8_tracks_bf16(
+    trained: Trained, size: Size, precision: Precision, expect: Expectations
+) -> None:
+    expect(judge.judge_gap(trained(size, precision).losses, trained(size, BF16).losses, size.name))
+
+
+@pytest.mark.parametrize("precision", [BF16, *FP8])
+def test_greedy_generation_continues_the_stride(
+    trained: Trained, size: Size, precision: Precision, expect: Expectations
+) -> None:
+    expect(judge.judge_continuations(trained(size, precision).continued, PROMPTS, size.name))
+
+
+@pytest.mark.parametrize("precision", [DELAYED])
+def test_no_scale_collapses_or_keeps_saturating(
+    trained: Trained, size: Size, precision: Precision, expect: Expectations
+) -> None:
+    assert precision.recipe
+    expect(*judge.judge_scales(trained(size, precision).peaks, precision.recipe))
+
+
+@pytest.mark.parametrize("precision", [BF16])  # In FP8, all tokens share one scale.
+@torch.no_grad()
+def test_later_tokens_do_not_change_earlier_logits(
+    target: Target, size: Size, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    model, half = GPT(target, size, precision, seed), size.length // 2
+    tokens = sequences.draw(4, size.length, torch.Generator().manual_seed(seed)).to(target.device)
+    changed = torch.cat([tokens[:, :half], (tokens[:, half:] + 1) % sequences.VOCABULARY], dim=1)
+    why = "the causal mask gives later tokens a weight of exactly zero"
+    expect(equal("earlier logits", model(changed)[:, :half], model(tokens)[:, :half], why))

@@ -1,0 +1,26 @@
+"""The `te-conformance` command. It loads without torch."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from te_conformance import __version__
+from te_conformance.cli import baselines, run
+from te_conformance.store.files import BadFile
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = list(sys.argv[1:] if argv is None else argv)
+    if args[:1] == ["run"]:  # All that follows is pytest's, `--help` included.
+        return run.run(args[1:])
+    parser = argparse.ArgumentParser(prog="te-conformance")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("run", help="run the checks; takes pytest's arguments")
+    baselines.add_to(commands)
+    options = parser.parse_args(args)
+    try:
+        return options.command(options)
+    except BadFile as error:
+        print(f"te-conformance: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,63 @@
+"""A measured value and its limits."""
+
+import math
+from dataclasses import dataclass
+
+SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Measure:
+    subject: str
+    got: float
+    why: str
+    low: float = -math.inf
+    high: float = math.inf
+    best: float = 0.0
+    """What a flawless result would measure."""
+    where: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.low <= self.got <= self.high  # NaN fails.
+
+    @property
+    def used(self) -> float:
+        """The share of the way from `best` to the limit."""
+        if self.got == self.best:
+            return 0.0
+        room = (self.high if self.got > self.best else self.low) - self.best
+        return (self.got - self.best) / room if room and math.isfinite(self.got) else math.inf
+
+    @property
+    def allowed(self) -> str:
+        if self.low == -math.inf:
+            return f"at most {self.high:.5g}"
+        if self.high == math.inf:
+            return f"at least {self.low:.5g}"
+        return f"{self.low:.5g} to {self.high:.5g}"
+
+    def __str__(self) -> str:
+        lines = [f"{self.subject}: got {self.got:.5g}, allowed {self.allowed}"]
+        if self.where:
+            lines.append(f"  where: {self.where}")
+        return "\n".join([*lines, f"  why this limit: {self.why}"])
+
+
+class Expectations:
+    """Call it with measures: it fails if any misses its limit, and remembers the closest calls."""
+
+    def __init__(self) -> None:
+        self.closest: dict[str, Measure] = {}
+
+    def __call__(self, *measures: Measure) -> None:
+        __tracebackhide__ = True
+        if not measures:
+            raise AssertionError("nothing was measured")
+        for measure in measures:
+            before = self.closest.get(measure.subject, measure)
+            self.closest[measure.subject] = max(before, measure, key=lambda m: m.used)
+        missed = [str(measure) for measure in measures if not measure.passed]
+        if missed:
+            more = [f"and {len(missed) - SHOWN} more"] if len(missed) > SHOWN else []
+            raise AssertionError("\n".join(missed[:SHOWN] + more))

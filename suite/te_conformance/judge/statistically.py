@@ -1,0 +1,117 @@
+"""Results that pass through several roundings.
+
+A last-bit difference upstream flips roundings downstream, so a healthy result is no closer to
+the ideal one than the ideal one is to the exact one. But its error has the same size, the same
+distribution over the tensor and no other bias. Those three are judged.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from te_conformance.judge.measure import Measure
+
+# A run makes thousands of comparisons, and a fleet thousands of runs.
+SIGMAS = 6.0
+# FP8 noise is the same in every implementation, but for the 16-bit roundings that fusing removes.
+FP8_RATIO_SLACK = 0.05
+# Without FP8, implementations differ in how often they round. The ideal one rounds at every step,
+# and an activation written as separate 16-bit operations reaches 1.5 times its error.
+UNQUANTIZED_RATIO = 3.0
+# FP32 kernels add in their own order and use approximate roots: 32 roundings' worth.
+FP32_NOISE = 2.0**-19
+# Rounding may put a value on either side of ReLU's kink, and each such value changes one row of
+# the gradients by a tenth or more. That is local damage in a healthy result, and without FP8 it is
+# too rare for the ideal result to show how large it is.
+KINK_NOISE = 0.05
+# A zeroed or misplaced region is 9 or more times the FP8 noise; a healthy one stays under 3.
+REGION_RATIO = 5.0
+TILE = 16
+
+
+def judge_tensor(
+    name: str,
+    got: Tensor,
+    exact: Tensor,
+    ideal: Tensor,
+    quantized: bool = False,
+    drift: float = 0.0,
+    kinked: bool = False,
+) -> list[Measure]:
+    """`drift` is the bias that hardware may add; `kinked` marks a gradient that passed a ReLU."""
+    if got.shape != exact.shape:
+        raise AssertionError(f"{name} has shape {list(got.shape)}, not {list(exact.shape)}")
+    eps = torch.finfo(got.dtype).eps
+    floor = KINK_NOISE if kinked and not quantized else FP32_NOISE
+    got, exact, ideal = (t.cpu().double().reshape(-1, t.shape[-1]) for t in (got, exact, ideal))
+    error, noise = got - exact, ideal - exact
+    variance = noise.square() + floor**2 * exact.square().mean()
+    ratio = (error.square().sum() / variance.sum()).sqrt().item()
+
+    if noise.norm() > exact.norm():
+        why = "this is zero but for rounding, whose order is the backend's choice"
+        return [Measure(f"{name}, error ratio", ratio, why, high=3 * UNQUANTIZED_RATIO)]
+
+    scatter = math.exp(SIGMAS * _standard_error(variance - variance.mean()) / variance.sum() / 2)
+    if quantized and noise.norm() > 2 * max(eps, drift) * exact.norm():
+        high = scatter * (1 + FP8_RATIO_SLACK)
+        why = (
+            "the error should be that of ideal FP8; less means that FP8 or its format was not used"
+        )
+        size = Measure(f"{name}, error ratio", ratio, why, low=1 / high, high=high, best=1)
+    else:
+        why = "the error should be no more than that of rounding at every step"
+        size = Measure(f"{name}, error ratio", ratio, why, high=scatter * UNQUANTIZED_RATIO)
+
+    overlap = (ideal * exact).sum().item()
+    spread = _gain_error(noise, exact) / overlap + floor / math.sqrt(exact.numel())
+    # The rounding of a constant, such as 1 + gamma, does not average out.
+    slack = drift + max(eps / 4, FP32_NOISE) + SIGMAS * spread
+    gain = Measure(
+        f"{name}, gain",
+        (got * exact).sum().item() / overlap,
+        why=f"rounding averages out over {exact.numel()} elements; a wrong scale does not",
+        low=1 - slack,
+        high=1 + slack,
+        best=1,
+    )
+    return [size, gain] if kinked else [size, gain, _worst_region(name, error.square(), variance)]
+
+
+def _standard_error(terms: Tensor) -> float:
+    """Of the sum of zero-mean terms, which may move together within a row or a column."""
+    if len(terms) == 1:
+        return math.sqrt(2) * terms.norm().item()
+    return math.hypot(terms.sum(0).norm().item(), terms.sum(1).norm().item())
+
+
+def _gain_error(noise: Tensor, exact: Tensor) -> float:
+    bias = (noise * exact).sum() / exact.square().sum()
+    return _standard_error((noise - bias * exact) * exact)
+
+
+def _worst_region(name: str, squared_error: Tensor, variance: Tensor) -> Measure:
+    """A corrupt tile vanishes in a norm over the whole tensor."""
+    candidates = []
+    for height, width in _region_shapes(*variance.shape):
+        got, expected = (
+            F.avg_pool2d(t[None], (height, width), ceil_mode=True)[0]
+            for t in (squared_error, variance)
+        )
+        ratios = (got / expected.clamp(min=variance.mean())).sqrt().nan_to_num(math.inf, math.inf)
+        row, column = divmod(int(ratios.argmax()), ratios.shape[1])
+        where = f"the {height}x{width} elements from row {row * height}, column {column * width}"
+        candidates.append((ratios[row, column].item(), where))
+    ratio, where = max(candidates)
+    why = "rounding errors spread over the whole tensor; corruption stays in one place"
+    return Measure(f"{name}, local error ratio", ratio, why, high=REGION_RATIO, where=where)
+
+
+def _region_shapes(rows: int, columns: int) -> Iterator[tuple[int, int]]:
+    yield min(rows, TILE), min(columns, TILE)
+    if rows > 1:
+        yield 1, columns
+        yield rows, 1

@@ -1,0 +1,62 @@
+"""A machine as plain data, so that any machine can be described in a test."""
+
+import re
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    memory: int
+    """In bytes."""
+    multiprocessors: int
+    uuid: str
+
+
+@dataclass(frozen=True)
+class TeInstall:
+    version: str | None = None
+    """None unless it imports."""
+    import_error: str | None = None
+    fp8_refusal: str | None = None
+    """TE's own reason for offering no FP8 on this GPU."""
+    simulated: bool = False
+    """Whether TE's Python runs over a CPU stand-in for its compiled part."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: str
+    python: str
+    torch: str
+    gpu: Gpu | None = None
+    """The GPU under test."""
+    unusable_gpu: str | None = None
+    """Why torch cannot use a GPU that is there."""
+    driver: str | None = None
+    cuda: str | None = None
+    te: TeInstall = TeInstall()
+    flags: dict[str, str] = field(default_factory=dict)
+    """Settings that change arithmetic or speed."""
+
+    @property
+    def device(self) -> str:
+        return self.gpu.name if self.gpu else f"CPU ({self.cpu})"
+
+    @property
+    def model(self) -> str:
+        """Names what must be the same for timings to compare: a MIG slice has fewer SMs."""
+        name = f"{self.gpu.name} {self.gpu.multiprocessors}sm" if self.gpu else f"cpu {self.cpu}"
+        return "-".join(re.findall(r"[a-z0-9]+", name.lower()))
+
+    @property
+    def stack(self) -> dict[str, str]:
+        versions = {
+            "driver": self.driver,
+            "CUDA": self.cuda,
+            "torch": self.torch,
+            "TE": self.te.version,
+            "Python": self.python,
+        }
+        return {name: version or "none" for name, version in versions.items()}

@@ -1,0 +1,65 @@
+"""Describes this machine."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from te_conformance.machine import nvml
+from te_conformance.machine.description import Gpu, Machine
+
+
+def detect(cpu_only: bool = False) -> Machine:
+    """Everything but TE, which only its target may import."""
+    gpu, unusable = (None, None) if cpu_only else _find_gpu()
+    return Machine(
+        cpu=_cpu_name(),
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        gpu=gpu,
+        unusable_gpu=unusable,
+        driver=nvml.driver_version(),
+        cuda=torch.version.cuda,
+        flags=_flags(),
+    )
+
+
+def _find_gpu() -> tuple[Gpu | None, str | None]:
+    if not torch.cuda.is_available() and not nvml.sees_gpu():
+        return None, nvml.broken_driver()
+    if torch.version.cuda is None:
+        return None, f"torch {torch.__version__} was built without CUDA"
+    try:
+        _launch_a_kernel()
+    except Exception as error:  # torch raises several types, none of them documented.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+        return None, str(error).strip().partition("\n")[0] + hint
+    found = torch.cuda.get_device_properties(torch.cuda.current_device())
+    capability = (found.major, found.minor)
+    uuid = str(found.uuid)
+    return Gpu(found.name, capability, found.total_memory, found.multi_processor_count, uuid), None
+
+
+def _launch_a_kernel() -> None:
+    """`is_available` is also true for a torch that has no kernels for this GPU."""
+    torch.ones(1, device="cuda").add(1).item()
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = info.exists() and re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE)
+    return named[1].strip() if named else platform.machine()
+
+
+def _flags() -> dict[str, str]:
+    switches = {
+        "TF32": torch.backends.cuda.matmul.allow_tf32,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    prefixes = ("NVTE_", "NVIDIA_TF32_", "TORCH_ALLOW_TF32_", "CUBLAS_WORKSPACE_")
+    return {name: "on" if value else "off" for name, value in switches.items()} | {
+        name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)
+    }

@@ -1,0 +1,48 @@
+"""Measures tensor memory, on a GPU or a CPU."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch.autograd.profiler import profile
+
+
+@dataclass(frozen=True)
+class Usage:
+    peak: int
+    """The most bytes in use beyond what stays. Workspaces that a first call creates stay."""
+    kept: int
+    """The bytes that stay allocated."""
+
+
+def usage(run: Callable[[], object], device: torch.device) -> Usage:
+    def run_and_collect() -> None:
+        gc.freeze()  # Older garbage must not be freed on this account.
+        try:
+            run()
+            gc.collect()
+        finally:
+            gc.unfreeze()
+
+    return (_on_cuda if device.type == "cuda" else _on_cpu)(run_and_collect)
+
+
+def _on_cuda(run: Callable[[], None]) -> Usage:
+    gc.collect()  # A small GPU has no room for what earlier checks left.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    after = torch.cuda.memory_allocated()
+    return Usage(torch.cuda.max_memory_allocated() - after, after - before)
+
+
+def _on_cpu(run: Callable[[], None]) -> Usage:
+    with profile(profile_memory=True, use_kineto=True) as recording:
+        run()
+    assert recording.kineto_results is not None
+    events = [event for event in recording.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    levels = list(accumulate(changes, initial=0))
+    return Usage(max(levels) - levels[-1], levels[-1])

@@ -1,0 +1,33 @@
+"""NVML, read only. What a card or driver does not answer is None, never zero."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+
+def ask(query: Callable[..., Any], *args: object) -> Any:
+    try:
+        return query(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+def driver_version() -> str | None:
+    ask(pynvml.nvmlInit)
+    return ask(pynvml.nvmlSystemGetDriverVersion)
+
+
+def sees_gpu() -> bool:
+    ask(pynvml.nvmlInit)
+    return bool(ask(pynvml.nvmlDeviceGetCount))
+
+
+def broken_driver() -> str | None:
+    """A driver that is loaded and does not work, as after an upgrade without a reboot."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        return None if error.value in absent else f"NVML does not start: {error}"
+    return None

@@ -1,0 +1,105 @@
+"""Times a call on its device. Times are in seconds."""
+
+import gc
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import torch
+
+Call = Callable[[], object]
+
+# A kernel gets the warm-up, duration and cache flush of `triton.testing.do_bench`.
+KERNEL_WARMUP, KERNEL_DURATION, MOST_ROUNDS = 0.025, 0.1, 1000
+L2_FLUSH_BYTES = 256 * 2**20
+HOST_ROUNDS = 5
+
+_SCHEDULER = Path("/proc/thread-self/schedstat")
+
+
+@dataclass(frozen=True)
+class Rounds:
+    warmup: int = 10
+    timed: int = 30
+    kernel: bool = False
+    """On a GPU, a kernel starts from a cold L2 and runs as many rounds as fill a tenth second."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    samples: list[float]
+    host: float | None = None
+    """What the host needs to launch one call. None on a CPU, where that is all there is."""
+
+
+def measure(call: Call, device: torch.device, rounds: Rounds) -> Timing:
+    with _without_collection():
+        return _on_cuda(call, rounds) if device.type == "cuda" else _on_cpu(call, rounds)
+
+
+def _on_cuda(call: Call, rounds: Rounds) -> Timing:
+    cache = torch.empty(L2_FLUSH_BYTES // 4 * rounds.kernel, dtype=torch.int32, device="cuda")
+
+    def run(count: int) -> list[float]:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in "se"] for _ in range(count)]
+        for start, end in events:
+            cache.zero_()
+            start.record()
+            call()
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) / 1000 for start, end in events]
+
+    estimate, count = median(run(rounds.warmup)), rounds.timed
+    if rounds.kernel:
+        run(min(math.ceil(KERNEL_WARMUP / estimate), MOST_ROUNDS))
+        count = max(count, min(math.ceil(KERNEL_DURATION / estimate), MOST_ROUNDS))
+    samples = run(count)
+
+    host = []
+    for _ in range(HOST_ROUNDS):  # From an empty queue, so that the host never waits for room.
+        start = time.perf_counter()
+        call()
+        host.append(time.perf_counter() - start)
+        torch.cuda.synchronize()
+    return Timing(samples, median(host))
+
+
+def _on_cpu(call: Call, rounds: Rounds) -> Timing:
+    """On one thread, less the time spent waiting for a core: other processes then matter little."""
+    samples = []
+    with single_thread():
+        for _ in range(rounds.warmup + rounds.timed):
+            start, waited = time.perf_counter(), _waited_for_a_core()
+            call()
+            samples.append(waited - _waited_for_a_core() + time.perf_counter() - start)
+    return Timing(samples[rounds.warmup :])
+
+
+def _waited_for_a_core() -> float:
+    return int(_SCHEDULER.read_bytes().split()[1]) / 1e9 if _SCHEDULER.exists() else 0.0
+
+
+@contextmanager
+def single_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,48 @@
+"""The fixtures that checks are written with."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+
+import pytest
+
+from te_conformance.judge.measure import Expectations
+from te_conformance.plugin.session import BENCH
+from te_conformance.targets.base import Target
+
+PROGRESS_EVERY_SECONDS = 10
+
+
+@pytest.fixture
+def target(request: pytest.FixtureRequest) -> Iterator[Target]:
+    chosen = request.config.stash[BENCH].targets[request.param]
+    chosen.reset()
+    yield chosen
+    chosen.reset()
+
+
+@pytest.fixture
+def seed(pytestconfig: pytest.Config) -> int:
+    return pytestconfig.option.seed
+
+
+@pytest.fixture
+def expect() -> Expectations:
+    return Expectations()
+
+
+@pytest.fixture
+def progress(request: pytest.FixtureRequest) -> Callable[[str], None]:
+    """Shows a line now and then, so that a long check is not taken for a hang."""
+    terminal = request.config.pluginmanager.get_plugin("terminalreporter")
+    capture = request.config.pluginmanager.get_plugin("capturemanager")
+    shown = time.monotonic()
+
+    def show(message: str) -> None:
+        nonlocal shown
+        if terminal and time.monotonic() - shown >= PROGRESS_EVERY_SECONDS:
+            shown = time.monotonic()
+            with capture.global_and_fixture_disabled() if capture else nullcontext():
+                terminal.write(f"\n  {request.node.name}: {message} ", flush=True)
+
+    return show

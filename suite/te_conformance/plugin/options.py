@@ -1,0 +1,72 @@
+"""Command-line options and markers."""
+
+import argparse
+from pathlib import Path
+
+import pytest
+
+from te_conformance.machine.capabilities import WHY_NOT
+from te_conformance.targets.registry import TARGETS
+
+SUBJECTS = {
+    "numerics": "modules against float64 references",
+    "scaling": "casts, scales and amax history",
+    "training": "a GPT trained to a loss threshold",
+}
+MARKERS = SUBJECTS | {
+    "fp8": "a check of a quantized recipe, or its BF16 control",
+    "gpu": "needs a GPU",
+    "te": "runs on Transformer Engine",
+    "bf16": "needs BF16",
+    "quantized": "needs FP8 GEMMs: tensor cores on a GPU, emulation on a CPU",
+    "full": "exists only at --level full",
+    "only_on(device, gib=(low, high))": "exists only on 'cuda' or 'cpu', with this much memory",
+    "uses(*features)": "exists only for targets that have these features",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("te-conformance").addoption
+    add(
+        "--level",
+        choices=["quick", "full"],
+        default="quick",
+        help="quick (default) is for every CI run; full adds shapes, examples and larger models",
+    )
+    add(
+        "--target",
+        choices=list(TARGETS),
+        action="append",
+        default=[],
+        help="what to test; repeatable, and required once named (default: all that can run)",
+    )
+    add(
+        "--require",
+        choices=[*WHY_NOT, "baseline"],
+        action="append",
+        default=[],
+        help="fail if this is missing; repeatable. fp8 means FP8 tensor cores",
+    )
+    add("--seed", type=seed, default=1234, help="seeds tensors and Hypothesis (default: 1234)")
+    add("--cpu", action="store_true", help="test the CPU even where there is a GPU")
+    add("--save-baseline", action="store_true", help="store this run's timings as the baseline")
+    add("--extend-baseline", action="store_true", help="add this run's timings to the baseline")
+    add("--baseline-note", metavar="TEXT", help="stored with the timings, e.g. how TE was built")
+    add(
+        "--baselines",
+        metavar="DIR",
+        type=Path,
+        help="the site's baselines (default: ./baselines); write it as --baselines=DIR",
+    )
+    add("--remeasure-into", type=Path, help=argparse.SUPPRESS)
+
+
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise ValueError(text)
+    return int(text)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")

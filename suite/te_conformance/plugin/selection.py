@@ -1,0 +1,83 @@
+"""Gives each check its targets and markers, then drops or skips what does not apply."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import pytest
+import torch
+
+from te_conformance.machine.capabilities import skip_reason
+from te_conformance.machine.description import Machine
+from te_conformance.paths import CHECKS
+from te_conformance.plugin.session import BENCH, Bench
+from te_conformance.spec import ModuleSpec, Precision, Recipe
+
+
+def is_check(item: pytest.Item) -> bool:
+    return item.path.resolve().is_relative_to(CHECKS)
+
+
+def parameters(item: pytest.Item) -> dict[str, object]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def pytest_make_parametrize_id(val: object) -> str | None:
+    return str(val) if dataclasses.is_dataclass(val) else None
+
+
+@pytest.hookimpl(tryfirst=True)  # So that every id starts with the target.
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "target" in metafunc.fixturenames and is_check(metafunc.definition):
+        metafunc.parametrize("target", list(metafunc.config.stash[BENCH].targets), indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    items[:] = [
+        item
+        for item in items
+        if not is_check(item) or _admit(item, config.stash[BENCH], config.option.level)
+    ]
+
+
+def _admit(item: pytest.Item, bench: Bench, level: str) -> bool:
+    target = bench.targets[str(parameters(item)["target"])]
+    if target.name == "te":
+        item.add_marker("te")
+    for value in parameters(item).values():
+        for marker in _implied_markers(value):
+            item.add_marker(marker)
+
+    markers = {marker.name for marker in item.iter_markers()}
+    if "full" in markers and level != "full":
+        return False
+    if not all(_is_on(bench.machine, *m.args, **m.kwargs) for m in item.iter_markers("only_on")):
+        return False
+    lacking = {name for uses in item.iter_markers("uses") for name in uses.args} - target.features
+    if target.name != "te" and (lacking or "te" in markers):
+        return False
+    # What the subject cannot do is worth a line in the verdict.
+    reason = f"this TE lacks {', '.join(sorted(lacking))}" if lacking else None
+    if reason := skip_reason(bench.machine, markers) or reason:
+        item.add_marker(pytest.mark.skip(reason=reason))
+    return True
+
+
+def _is_on(machine: Machine, device: str, gib: tuple[float, float] = (0, math.inf)) -> bool:
+    if machine.gpu is None:
+        return device == "cpu"
+    return device == "cuda" and gib[0] <= machine.gpu.memory / 2**30 < gib[1]
+
+
+def _implied_markers(value: object) -> Iterator[pytest.MarkDecorator]:
+    """Parameters say what a check needs, so that no gate can be forgotten."""
+    if isinstance(value, Recipe):
+        yield from (pytest.mark.fp8, pytest.mark.quantized, pytest.mark.uses(value.scaling))
+    elif isinstance(value, ModuleSpec):
+        yield pytest.mark.uses(type(value).__name__)
+    elif dataclasses.is_dataclass(value):
+        if isinstance(value, Precision) and value.dtype == torch.bfloat16:
+            yield pytest.mark.bf16
+        for field in dataclasses.fields(value):
+            yield from _implied_markers(getattr(value, field.name))

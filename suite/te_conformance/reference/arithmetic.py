@@ -1,0 +1,83 @@
+"""Two ways to evaluate a module in float64: exactly, and with the roundings of a precision."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_conformance.reference import scaling
+from te_conformance.reference.formats import FORMATS, truncate
+from te_conformance.spec import OPERANDS, Operand, Precision
+
+Rounding = Callable[[Tensor], Tensor]
+
+TF32_MANTISSA_BITS = 10
+
+
+class Exact:
+    def store(self, x: Tensor) -> Tensor:
+        """A tensor that is written to memory, as its gradient will be."""
+        return x
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """A product that no recipe quantizes."""
+        return a @ b
+
+    def linear(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
+        return x @ weight.T
+
+
+class Ideal(Exact):
+    """Rounds wherever the precision allows it, and is exact in between.
+
+    Delayed scaling is taken at rest, as after several steps on the same batch.
+    """
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+        self.amaxes: dict[str, float] = {}
+
+    def store(self, x: Tensor) -> Tensor:
+        def rounding(values: Tensor) -> Tensor:
+            return values.to(self.precision.dtype).double()
+
+        return _Round.apply(x, rounding, rounding)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.precision.dtype != torch.float32:
+            return a @ b
+        # TE's FP32 GEMMs are always TF32. Truncation is the worst that this can mean.
+        return _product(a, b, *[lambda x: truncate(x, TF32_MANTISSA_BITS)] * 3)
+
+    def linear(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
+        if self.precision.recipe is None:
+            return self.matmul(x, weight.T)
+        casts = (partial(self.quantize, operand, gemm=name) for operand in OPERANDS)
+        return _product(x, weight.T, *casts)
+
+    def quantize(self, operand: Operand, x: Tensor, gemm: str = "") -> Tensor:
+        recipe = self.precision.recipe
+        assert recipe is not None
+        format = FORMATS[recipe.format_of(operand)]
+        amax = self.amaxes[gemm + operand] = scaling.amax(x)
+        return scaling.quantize(x, format, scaling.scale_for(amax, format, recipe.margin))
+
+
+def _product(a: Tensor, b: Tensor, of_a: Rounding, of_b: Rounding, of_gradient: Rounding) -> Tensor:
+    product = _Round.apply(a, of_a, torch.clone) @ _Round.apply(b, of_b, torch.clone)
+    return _Round.apply(product, torch.clone, of_gradient)
+
+
+class _Round(torch.autograd.Function):
+    """Rounds a value one way and its gradient another."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, of_value: Rounding, of_gradient: Rounding) -> Tensor:
+        ctx.of_gradient = of_gradient
+        return of_value(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.of_gradient(gradient), None, None

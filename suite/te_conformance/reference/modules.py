@@ -1,0 +1,104 @@
+"""Each module as its formula. Autograd supplies the gradients."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from te_conformance.reference.arithmetic import Exact
+from te_conformance.spec import (
+    NORM_EPS,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    ModuleSpec,
+    Norm,
+    TransformerLayer,
+)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": _gelu,
+    "qgelu": lambda x: x / 2 * (1 + torch.tanh(0.851 * x)),
+    "relu": lambda x: x * (x > 0),
+    "srelu": lambda x: x * x * (x > 0),
+    "geglu": _gelu,
+    "reglu": lambda x: x * (x > 0),
+    "swiglu": lambda x: x / 2 * (1 + torch.tanh(x / 2)),
+}
+
+
+@dataclass(frozen=True)
+class Formulas:
+    weights: Mapping[str, Tensor]
+    arithmetic: Exact
+
+    def module(self, spec: ModuleSpec, x: Tensor, padding: Tensor | None = None) -> Tensor:
+        """`padding` is [batch, sequence], true where there is no token."""
+        match spec:
+            case Norm():
+                return self.norm(spec, "", x)
+            case Linear():
+                return self.linear("", x)
+            case LayerNormLinear():
+                return self.linear("", self.norm(spec, "layer_norm_", x))
+            case LayerNormMLP():
+                return self.mlp(spec, "", x)
+            case TransformerLayer(layout="sbhd"):
+                return self.layer(spec, x.transpose(0, 1), padding).transpose(0, 1)
+            case TransformerLayer():
+                return self.layer(spec, x, padding)
+
+    def norm(
+        self, spec: Norm | LayerNormLinear | LayerNormMLP | TransformerLayer, name: str, x: Tensor
+    ) -> Tensor:
+        gamma = self.weights[name + "weight"]
+        if spec.zero_centered_gamma:
+            gamma = 1 + gamma
+        x = self.arithmetic.store(x)
+        if spec.norm == "LayerNorm":
+            x = x - x.mean(-1, keepdim=True)
+        x = x / (x.square().mean(-1, keepdim=True) + NORM_EPS).sqrt()
+        return self.arithmetic.store(x * gamma + self.weights.get(name + "bias", 0))
+
+    def linear(self, name: str, x: Tensor, parts: tuple[str, ...] = ("",)) -> Tensor:
+        weight = torch.cat([self.weights[f"{name}{part}weight"] for part in parts])
+        y = self.arithmetic.store(self.arithmetic.linear(name, x, weight))
+        if f"{name}{parts[0]}bias" not in self.weights:
+            return y
+        bias = torch.cat([self.weights[f"{name}{part}bias"] for part in parts])
+        return self.arithmetic.store(y + bias)
+
+    def mlp(self, spec: LayerNormMLP, name: str, x: Tensor) -> Tensor:
+        hidden = self.linear(name + "fc1_", self.norm(spec, name + "layer_norm_", x))
+        activated = ACTIVATIONS[spec.activation](hidden[..., : spec.ffn])
+        if spec.gated:
+            activated = self.arithmetic.store(activated) * hidden[..., spec.ffn :]
+        return self.linear(name + "fc2_", self.arithmetic.store(activated))
+
+    def layer(self, spec: TransformerLayer, x: Tensor, padding: Tensor | None) -> Tensor:
+        name, store = "self_attention.layernorm_qkv.", self.arithmetic.store
+        normed = self.norm(spec, name + "layer_norm_", x)
+        qkv = self.linear(name, normed, parts=("query_", "key_", "value_"))
+        query, key, value = (
+            part.unflatten(-1, (spec.heads, -1)).transpose(1, 2) for part in qkv.chunk(3, -1)
+        )
+        position = torch.arange(x.shape[1])
+        hidden = (position > position[:, None]) & ("causal" in spec.mask)
+        if padding is not None:
+            hidden = hidden | padding[:, None, None, :]
+        context = self.attention(query, key, value, hidden).transpose(1, 2).flatten(2)
+        x = store(x + self.linear("self_attention.proj.", context))
+        return store(x + self.mlp(spec.mlp, "layernorm_mlp.", x))
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
+        """Operands are [batch, head, position, channel]; `hidden` is true for excluded keys."""
+        store, matmul = self.arithmetic.store, self.arithmetic.matmul
+        scores = store(matmul(query, key.mT) / math.sqrt(query.shape[-1]))
+        return store(matmul(store(scores.masked_fill(hidden, -math.inf).softmax(-1)), value))

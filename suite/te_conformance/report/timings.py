@@ -1,0 +1,91 @@
+"""The table of timings, and what it says about FP8 against BF16."""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from te_conformance.store.timings import SWEEP, UNFUSED, TimingResult
+
+_HEADINGS = ["benchmark", "ms", "spread", "host ms", "peak MiB", "rate", "vs BF16", "vs baseline"]
+
+
+def table(results: Sequence[TimingResult]) -> list[str]:
+    return aligned([_HEADINGS, *(_row(result, results) for result in results)])
+
+
+def findings(results: Sequence[TimingResult]) -> list[str]:
+    lines = []
+    for target in dict.fromkeys(result.target for result in results):
+        own = [result for result in results if result.target == target]
+        lines += [
+            f"{target}: {line}" for line in (*_break_even(own), *_fusion(own), *_weights(own))
+        ]
+    return lines
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Columns that are empty under their heading are left out."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def speedup(result: TimingResult, among: Iterable[TimingResult]) -> float | None:
+    if result.precision == "bf16":
+        return None
+    return _speedup_over(f"{result.target}/{result.workload}-bf16", result, among)
+
+
+def _speedup_over(key: str, result: TimingResult, among: Iterable[TimingResult]) -> float | None:
+    return next((r.entry.median_ms / result.entry.median_ms for r in among if r.key == key), None)
+
+
+def _row(result: TimingResult, results: Sequence[TimingResult]) -> list[str]:
+    run, faster = result.entry.runs[0], speedup(result, results)
+    rate = ""
+    if result.rate:
+        rate = f"{result.rate:,.0f}" if result.rate >= 100 else f"{result.rate:.3g}"
+        rate += f" {result.unit}"
+    if result.share_of_peak:
+        rate += f" ({result.share_of_peak:.0%} of peak)"
+    return [
+        result.key,
+        f"{run.median_ms:.4g}",
+        f"±{result.spread:.1%}",
+        f"{run.host_ms:.3g}{' (bound)' * result.host_bound}" if run.host_ms else "",
+        f"{result.entry.peak_memory_bytes / 2**20:.1f}",
+        rate,
+        f"{faster:.2f}x speed" if faster else "",
+        (result.verdict or "") + (f" ({result.ratio - 1:+.1%} time)" if result.ratio else ""),
+    ]
+
+
+def _break_even(results: Sequence[TimingResult]) -> list[str]:
+    points = sorted(
+        (int(result.workload.removeprefix(SWEEP)), faster, result.host_bound)
+        for result in results
+        if result.workload.startswith(SWEEP) and (faster := speedup(result, results))
+    )
+    if not points:
+        return []
+    winning = list(takewhile(lambda point: point[1] > 1, reversed(points)))
+    if winning:
+        line = f"an FP8 Linear beats BF16 from M = K = N = {winning[-1][0]}"
+    else:
+        line = f"an FP8 Linear does not beat BF16 at M = K = N = {points[-1][0]}, the largest tried"
+    if bound := [str(side) for side, faster, host_bound in points if host_bound and faster <= 1]:
+        line += f"; at {', '.join(bound)} it is bound by the host, not the GPU"
+    return [line]
+
+
+def _fusion(results: Sequence[TimingResult]) -> list[str]:
+    gains = [
+        f"{r.workload}-{r.precision} {gain:.2f}x"
+        for r in results
+        if (gain := _speedup_over(f"{r.target}/{r.workload}{UNFUSED}-{r.precision}", r, results))
+    ]
+    return [f"speed of fused over unfused: {', '.join(gains)}"] if gains else []
+
+
+def _weights(results: Sequence[TimingResult]) -> list[str]:
+    sizes = [f"{r.precision} {r.weight_bytes / 2**20:.1f} MiB" for r in results if r.weight_bytes]
+    return [f"weights for generation: {', '.join(sizes)}"] if sizes else []

@@ -1,0 +1,1 @@
+"""The files that the suite reads and writes. It loads without torch."""

@@ -1,0 +1,75 @@
+"""Reads and writes versioned JSON files."""
+
+import json
+import os
+import re
+import uuid
+from collections import Counter
+from pathlib import Path
+from typing import TypeVar, get_args
+
+import pydantic
+
+MAX_BYTES = 16 * 2**20
+
+
+class BadFile(Exception):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path}: {cause}")
+
+
+class Strict(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+
+Model = TypeVar("Model", bound=Strict)
+
+
+def read(path: Path, model: type[Model]) -> Model:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise BadFile(path, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        data = json.loads(content, object_pairs_hook=_without_duplicates)
+    except OSError as error:
+        raise BadFile(path, error.strerror) from error
+    except (ValueError, RecursionError) as error:
+        raise BadFile(path, f"it is not valid JSON ({error})") from error
+    version, known = isinstance(data, dict) and data.get("version"), _newest_version(model)
+    if isinstance(version, int) and version > known:
+        cause = f"its format is version {version}, and this release reads up to {known}; upgrade"
+        raise BadFile(path, cause)
+    try:
+        return model.model_validate(data)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = " > ".join(map(str, first["loc"])) or "top level"
+        raise BadFile(path, f"{place}: {first['msg']}") from error
+
+
+def write(path: Path, content: Strict) -> None:
+    """Atomically, with sorted keys and each list of numbers on one line."""
+    text = json.dumps(content.model_dump(mode="json"), indent=2, sort_keys=True)
+    text = re.sub(r"\[\n[-+\d\s.,e]+\]", lambda m: json.dumps(json.loads(m[0])), text)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _newest_version(model: type[Strict]) -> int:
+    return max(get_args(model.model_fields["version"].annotation))
+
+
+def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """A bad merge can leave a key twice, and JSON readers silently keep the last."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears twice")
+    return dict(pairs)

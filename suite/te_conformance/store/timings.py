@@ -1,0 +1,32 @@
+"""What one benchmark found in one run."""
+
+from typing import Any
+
+from te_conformance.store.baselines import Entry
+from te_conformance.store.files import Strict
+
+# Workloads are related by their names.
+SWEEP, UNFUSED = "sweep_", "_unfused"
+
+
+class TimingResult(Strict):
+    target: str
+    workload: str
+    precision: str
+    entry: Entry
+    spread: float
+    host_bound: bool
+    rate: float | None
+    unit: str
+    share_of_peak: float | None
+    weight_bytes: int | None
+    telemetry: dict[str, Any]
+    disturbance: str | None
+    verdict: str | None = None
+    """None unless the run compares with a baseline."""
+    cause: str = ""
+    ratio: float | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.target}/{self.workload}-{self.precision}"

@@ -1,0 +1,1 @@
+"""What is under test, behind the one protocol in `base`."""

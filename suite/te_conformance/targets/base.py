@@ -1,0 +1,73 @@
+"""The protocol that every target implements."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from te_conformance.spec import Format, ModuleSpec, Recipe
+
+
+@dataclass(frozen=True)
+class Cast:
+    """An FP8 tensor as the target stored it."""
+
+    copies: tuple[Tensor, ...]
+    """The uint8 codes of each stored copy, a transposed one turned back."""
+    scale_inv: Tensor
+    amax: Tensor | None
+    """What a cast with a given scale recorded for the next step."""
+
+
+@dataclass(frozen=True)
+class ScalingState:
+    """Delayed scaling of one operand. Row 0 of the history collects, the last row is the newest."""
+
+    scale: Tensor
+    history: Tensor
+
+
+class Target(Protocol):
+    name: str
+    device: torch.device
+    features: frozenset[str]
+    """What checks may ask for with the `uses` marker: module kinds, recipes and abilities."""
+
+    def build(
+        self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
+    ) -> nn.Module:
+        """A module holding `weights` in their dtype, or its matrices in FP8 if `stored_as`."""
+
+    def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
+        """Runs forward passes under `recipe`. Backward passes belong outside."""
+
+    def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
+        """Casts a matrix with `scale`, or with current scaling if there is none."""
+
+    def gemm(
+        self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False
+    ) -> Callable[[], Tensor]:
+        """Casts once, at scale 1; each call of the result computes `a @ b.T` in `a`'s dtype."""
+
+    def scaling_state(self, module: nn.Module) -> dict[str, ScalingState]:
+        """Live delayed-scaling state by operand, such as `layernorm_mlp.fc1_input`."""
+
+    def weight_bytes(self, module: nn.Module) -> int:
+        """The memory that the parameters really occupy."""
+
+    def reset(self) -> None:
+        """Forgets global FP8 state. Modules built before must not be used again."""
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+    """Fills every parameter. An absent bias is an empty parameter in TE."""
+    parameters = {name: p for name, p in module.named_parameters() if p.numel()}
+    if parameters.keys() != weights.keys():
+        raise ValueError(f"the module has parameters {sorted(parameters)}, not {sorted(weights)}")
+    with torch.no_grad():
+        for name, parameter in parameters.items():
+            parameter.copy_(weights[name].to(parameter.device))
+    return module

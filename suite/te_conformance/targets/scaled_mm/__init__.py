@@ -1,0 +1,62 @@
+"""The `torch` target: TE's modules and recipes in plain PyTorch, on `torch._scaled_mm`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from te_conformance.spec import Format, ModuleSpec, Recipe
+from te_conformance.targets.base import Cast, ScalingState, load_weights
+from te_conformance.targets.scaled_mm import casts, linear, modules
+
+
+class TorchTarget:
+    name = "torch"
+    features = frozenset(
+        {kind.__name__ for kind in modules.BY_SPEC}
+        | {"delayed", "current", "cast", "gemm", "fp8_weights"}
+    )
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def build(
+        self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
+    ) -> nn.Module:
+        dtype = next(iter(weights.values())).dtype
+        module = load_weights(modules.BY_SPEC[type(spec)](spec).to(self.device, dtype), weights)
+        if stored_as:
+            modules.store_in_fp8(module, stored_as)
+        return module
+
+    def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
+        return linear.autocast(recipe)
+
+    def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
+        amax = casts.amax_of(x)
+        fp8 = casts.cast(x, format, casts.current_scale(amax, format) if scale is None else scale)
+        copies = (fp8.data, fp8.transposed().data.T)
+        return Cast(tuple(copy.view(torch.uint8) for copy in copies), fp8.scale_inv, amax)
+
+    def gemm(
+        self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False
+    ) -> Callable[[], Tensor]:
+        if formats is None:
+            return lambda: linear.unquantized(a, b)
+        one, dtype = torch.ones((), device=self.device), a.dtype
+        a8, b8 = casts.cast(a, formats[0], one), casts.cast(b, formats[1], one)
+        return lambda: linear.scaled_mm(a8, b8, dtype, fast=fast)
+
+    def scaling_state(self, module: nn.Module) -> dict[str, ScalingState]:
+        return {
+            name.replace("gemm.", ""): ScalingState(caster.scale, caster.history)
+            for name, caster in module.named_modules()
+            if isinstance(caster, casts.Caster) and len(caster.history)
+        }
+
+    def weight_bytes(self, module: nn.Module) -> int:
+        return sum(parameter.nbytes for parameter in module.parameters())
+
+    def reset(self) -> None:
+        """All state lives in the modules."""

@@ -1,0 +1,209 @@
+"""The `te` target. This is the only file that imports Transformer Engine."""
+
+import importlib.util
+import inspect
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from typing import Any
+
+import torch  # Before TE, whose core library needs the NCCL that torch loads.
+from torch import Tensor, nn
+
+from te_conformance import spec as specs
+from te_conformance.machine.capabilities import release
+from te_conformance.machine.description import TeInstall
+from te_conformance.spec import Format, ModuleSpec, Recipe
+from te_conformance.targets.base import Cast, ScalingState, load_weights
+
+# Where each operand's state sits in a module's `fp8_meta`.
+_FORWARD, _BACKWARD = "scaling_fwd", "scaling_bwd"
+_ONE_GEMM = {"input": (_FORWARD, 0), "weight": (_FORWARD, 1), "gradient": (_BACKWARD, 0)}
+_TWO_GEMMS = {f"fc1_{operand}": slot for operand, slot in _ONE_GEMM.items()} | {
+    "fc2_input": (_FORWARD, 3),
+    "fc2_weight": (_FORWARD, 4),
+    "fc2_gradient": (_BACKWARD, 2),
+}
+_TWO_GEMMS_BEFORE_2_4 = _TWO_GEMMS | {
+    "fc1_gradient": (_BACKWARD, 1),
+    "fc2_gradient": (_BACKWARD, 0),
+}
+
+
+def probe(has_gpu: bool) -> TeInstall:
+    found = importlib.util.find_spec("transformer_engine")
+    if found is None or found.origin is None:  # Uninstalling can leave an empty folder.
+        return TeInstall()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Under `-W error` a warning would look like breakage.
+            import_module("transformer_engine.pytorch")
+        simulated = getattr(import_module("transformer_engine_torch"), "SIMULATED", False)
+        available, reason = _state().is_fp8_available() if has_gpu or simulated else (True, "")
+        version = import_module("transformer_engine").__version__
+    except Exception as error:  # A broken install raises almost anything but ImportError.
+        return TeInstall(import_error=f"{type(error).__name__}: {error}")
+    return TeInstall(version, fp8_refusal=None if available else reason, simulated=simulated)
+
+
+def _state() -> Any:
+    renamed = hasattr(import_module("transformer_engine.pytorch"), "autocast")  # In 2.9.
+    module = import_module(f"transformer_engine.pytorch.{'quantization' if renamed else 'fp8'}")
+    return module.FP8GlobalStateManager
+
+
+def _with_fused_qkv(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    parts: dict[str, list[Tensor]] = {}
+    for name, tensor in weights.items():  # Specs list query, key and value in that order.
+        parts.setdefault(re.sub("query_|key_|value_", "", name), []).append(tensor)
+    return {name: torch.cat(tensors) for name, tensors in parts.items()}
+
+
+class TeTarget:
+    name = "te"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.te = import_module("transformer_engine.pytorch")
+        self.recipes = import_module("transformer_engine.common.recipe")
+        version = release(import_module("transformer_engine").__version__)
+        self.mlp_slots = _TWO_GEMMS if version >= (2, 4) else _TWO_GEMMS_BEFORE_2_4
+        self.features = frozenset(
+            {"Norm", "Linear", "LayerNormLinear", "LayerNormMLP", "TransformerLayer"}
+            | {"delayed", "cast", "gemm", "fp8_weights"}
+            | ({"current"} if hasattr(self.recipes, "Float8CurrentScaling") else set())
+            | ({"rolls_zero_amax"} if os.getenv("NVTE_UNFUSED_FP8_UPDATE") == "1" else set())
+        )
+
+    def build(
+        self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
+    ) -> nn.Module:
+        options: dict[str, object] = {
+            "params_dtype": next(iter(weights.values())).dtype,
+            "device": self.device,
+        }
+        if stored_as and isinstance(spec, specs.TransformerLayer):  # TE cannot split an FP8 weight.
+            options |= {"fuse_qkv_params": True, "qkv_weight_interleaved": False}
+            weights = _with_fused_qkv(weights)
+        with self._storing(stored_as):
+            module = self._construct(spec, **options)
+        return load_weights(module, weights)
+
+    def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
+        if recipe is None:
+            return nullcontext()
+        if hasattr(self.te, "autocast"):
+            return self.te.autocast(recipe=self._recipe(recipe))
+        return self.te.fp8_autocast(fp8_recipe=self._recipe(recipe))
+
+    def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
+        quantizer = self._quantizer(format, scale)
+        fp8 = quantizer(x)
+        # From Blackwell on, GEMMs need no transposed copy and TE makes none.
+        transposed = () if fp8._transpose is None else (fp8._transpose.T,)
+        amax = None if scale is None else quantizer.amax.reshape(())
+        return Cast((fp8._data, *transposed), fp8._scale_inv.reshape(()), amax)
+
+    def gemm(
+        self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False
+    ) -> Callable[[], Tensor]:
+        general_gemm = import_module("transformer_engine.pytorch.cpp_extensions").general_gemm
+        options: dict[str, object] = {"out_dtype": a.dtype, "use_split_accumulator": not fast}
+        if "workspace" in inspect.signature(general_gemm).parameters:
+            base = import_module("transformer_engine.pytorch.module.base")
+            options["workspace"] = base.get_workspace()
+        if formats:
+            one = torch.ones(1, device=self.device)
+            a, b = self._quantizer(formats[0], one)(a), self._quantizer(formats[1], one)(b)
+        return lambda: general_gemm(b, a, **options)[0]
+
+    def scaling_state(self, module: nn.Module) -> dict[str, ScalingState]:
+        states = {}
+        for path, part in module.named_modules():
+            if not isinstance(
+                part, self.te.Linear | self.te.LayerNormLinear | self.te.LayerNormMLP
+            ):
+                continue
+            slots = self.mlp_slots if isinstance(part, self.te.LayerNormMLP) else _ONE_GEMM
+            for operand, (direction, slot) in slots.items():
+                state = part.fp8_meta.get(direction)
+                if state is not None and hasattr(state, "amax_history"):
+                    name = f"{path}.{operand}".lstrip(".")
+                    states[name] = ScalingState(state.scale[slot], state.amax_history[:, slot])
+        return states
+
+    def weight_bytes(self, module: nn.Module) -> int:
+        stored = (
+            copy
+            for p in module.parameters()
+            for copy in ((p._data, p._transpose) if hasattr(p, "_transpose") else (p,))  # type: ignore[attr-defined]
+        )
+        return sum(copy.nbytes for copy in stored if copy is not None)
+
+    def reset(self) -> None:
+        _state().reset()
+
+    def _construct(self, spec: ModuleSpec, **options: object) -> nn.Module:
+        if not isinstance(spec, specs.Linear):
+            options["zero_centered_gamma"] = spec.zero_centered_gamma
+        if isinstance(spec, specs.Norm):
+            options["dtype"] = options.pop("params_dtype")
+            return getattr(self.te, spec.norm)(spec.width, eps=specs.NORM_EPS, **options)
+        options["bias"] = spec.bias != "off"
+        if spec.bias == "returned":
+            options["return_bias"] = True
+        match spec:
+            case specs.Linear():
+                return self.te.Linear(spec.width, spec.out, **options)
+            case specs.LayerNormLinear():
+                return self.te.LayerNormLinear(
+                    spec.width, spec.out, normalization=spec.norm, **options
+                )
+            case specs.LayerNormMLP():
+                return self.te.LayerNormMLP(
+                    spec.width,
+                    spec.ffn,
+                    normalization=spec.norm,
+                    activation=spec.activation,
+                    **options,
+                )
+            case specs.TransformerLayer():
+                return self.te.TransformerLayer(
+                    spec.width,
+                    spec.ffn,
+                    spec.heads,
+                    normalization=spec.norm,
+                    activation=spec.activation,
+                    self_attn_mask_type=spec.mask,
+                    attn_input_format=spec.layout,
+                    hidden_dropout=0.0,
+                    attention_dropout=0.0,
+                    **options,
+                )
+
+    def _recipe(self, recipe: Recipe) -> object:
+        format = self.recipes.Format[recipe.format]
+        if recipe.scaling == "current":
+            return self.recipes.Float8CurrentScaling(fp8_format=format)
+        return self.recipes.DelayedScaling(
+            fp8_format=format,
+            margin=recipe.margin,
+            amax_history_len=recipe.history,
+            amax_compute_algo=recipe.amax_algo,
+        )
+
+    def _storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:
+        if recipe is None:
+            return nullcontext()
+        model_init = getattr(self.te, "quantized_model_init", None) or self.te.fp8_model_init
+        return model_init(recipe=self._recipe(recipe))
+
+    def _quantizer(self, format: Format, scale: Tensor | None) -> Any:
+        tensors = import_module("transformer_engine.pytorch.tensor.float8_tensor")
+        dtype = getattr(import_module("transformer_engine_torch").DType, f"kFloat8{format}")
+        if scale is None:
+            return tensors.Float8CurrentScalingQuantizer(dtype, self.device)
+        return tensors.Float8Quantizer(scale.reshape(1), torch.zeros(1, device=self.device), dtype)

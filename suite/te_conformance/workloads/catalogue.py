@@ -1,0 +1,93 @@
+"""Every benchmark that exists, at every level. A baseline entry that is not here has vanished."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from te_conformance.spec import (
+    BF16,
+    CURRENT,
+    DELAYED,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    ModuleSpec,
+    Norm,
+    TransformerLayer,
+)
+from te_conformance.store.timings import SWEEP, UNFUSED
+from te_conformance.workloads import gpt
+from te_conformance.workloads.timed import Cast, Gemm, Generation, Pass, Step, Workload
+
+
+@dataclass(frozen=True)
+class Entry:
+    workload: Workload
+    device: str
+    full: bool = False
+    gib: tuple[float, float] = (0, math.inf)
+    """The range of GPU memory that this size is for. Without one, it fits in 6 GiB."""
+
+
+def _gemms(device: str, tokens: int, linear: Linear, full: bool = False) -> Iterator[Entry]:
+    for role in ("fprop", "dgrad", "wgrad"):
+        for precision in (BF16, DELAYED):
+            name = f"gemm_{role}_{tokens}x{linear.width}x{linear.out}"
+            yield Entry(Gemm(name, precision, role, tokens, linear), device, full)
+
+
+def _modules(device: str, width: int, tokens: tuple[int, int]) -> Iterator[Entry]:
+    specs: list[ModuleSpec] = [
+        Linear(width, 4 * width),
+        LayerNormLinear(width, 3 * width),
+        LayerNormMLP(width, 4 * width),
+        TransformerLayer(width, 4 * width, heads=width // 64),
+    ]
+    for norm in (Norm(width), Norm(width, "RMSNorm")):
+        yield Entry(Pass(f"{norm.norm}_{width}", BF16, norm, tokens), device)
+    for precision in (BF16, DELAYED, CURRENT):
+        for spec in specs:
+            name, full = f"{type(spec).__name__}_{width}", precision == CURRENT
+            yield Entry(Pass(name, precision, spec, tokens), device, full)
+            if isinstance(spec, LayerNormLinear | LayerNormMLP):
+                yield Entry(Pass(name + UNFUSED, precision, spec, tokens, True), device, full)
+
+
+def _sweep(device: str, sides: list[int]) -> Iterator[Entry]:
+    for side in sides:
+        for precision in (BF16, DELAYED):
+            yield Entry(Pass(f"{SWEEP}{side}", precision, Linear(side, side), (side, 1)), device)
+
+
+def _steps(
+    device: str, size: gpt.Size, batch: int, gib: tuple[float, float] = (0, math.inf)
+) -> Iterator[Entry]:
+    for precision in (BF16, DELAYED, CURRENT):
+        step = Step(f"step_{size}_batch{batch}", precision, replace(size, batch=batch))
+        yield Entry(step, device, full=size == gpt.LARGE or precision == CURRENT, gib=gib)
+
+
+def _casts_and_generation(device: str, side: int, size: gpt.Size, batch: int) -> Iterator[Entry]:
+    for precision in (DELAYED, CURRENT):
+        yield Entry(Cast(f"cast_{side}x{side}", precision, side), device)
+    for precision in (BF16, CURRENT):
+        yield Entry(Generation(f"generate_{size}", precision, replace(size, batch=batch)), device)
+
+
+CATALOGUE = [
+    *_gemms("cpu", 256, Linear(256, 512)),
+    *_modules("cpu", 128, (64, 4)),
+    *_sweep("cpu", [64, 128, 256]),
+    *_steps("cpu", gpt.SMALL, batch=8),
+    *_casts_and_generation("cpu", 512, gpt.SMALL, batch=1),
+    # The feed-forward and attention projections of Llama 3 8B, and the former of Llama 3 70B.
+    *_gemms("cuda", 8192, Linear(4096, 14336)),
+    *_gemms("cuda", 8192, Linear(4096, 4096), full=True),
+    *_gemms("cuda", 4096, Linear(8192, 28672), full=True),
+    *_modules("cuda", 4096, (2048, 2)),
+    *_sweep("cuda", [512, 1024, 2048, 3072, 4096, 6144, 8192]),
+    *_steps("cuda", gpt.STANDARD, batch=32),
+    *_steps("cuda", gpt.LARGE, batch=32, gib=(30, math.inf)),
+    *_steps("cuda", gpt.LARGE, batch=4, gib=(9, 30)),
+    *_casts_and_generation("cuda", 8192, gpt.STANDARD, batch=32),
+]

@@ -1,0 +1,99 @@
+"""A small GPT whose layers come from the target."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from te_conformance.spec import Precision, Recipe, TransformerLayer
+from te_conformance.targets.base import Target
+from te_conformance.workloads.sequences import VOCABULARY
+
+WEIGHT_STD = 0.023  # TE's default.
+ROW_MULTIPLE = 16  # FP8 GEMMs refuse other token counts.
+
+
+@dataclass(frozen=True)
+class Size:
+    name: str
+    width: int
+    heads: int
+    layers: int
+    length: int
+    batch: int
+    learning_rate: float
+    steps: int
+
+    @property
+    def layer(self) -> TransformerLayer:
+        return TransformerLayer(self.width, 4 * self.width, self.heads, layout="bshd")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+SMALL = Size("small", 128, heads=4, layers=2, length=32, batch=32, learning_rate=3e-3, steps=120)
+STANDARD = Size(
+    "standard", 768, heads=12, layers=4, length=256, batch=16, learning_rate=3e-4, steps=60
+)
+LARGE = Size("large", 2048, heads=16, layers=12, length=256, batch=32, learning_rate=3e-4, steps=60)
+
+
+class GPT(nn.Module):
+    """The layers run in `precision`; embeddings and head stay FP32.
+
+    Weights are drawn on the CPU, so one seed gives one model on every target and device.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        size: Size,
+        precision: Precision,
+        seed: int,
+        stored_as: Recipe | None = None,
+    ) -> None:
+        super().__init__()
+        self.target, self.size, self.precision = target, size, precision
+        generator = torch.Generator().manual_seed(seed)
+
+        def normal(rows: int) -> nn.Parameter:
+            values = torch.randn(rows, size.width, generator=generator) * WEIGHT_STD
+            return nn.Parameter(values.to(target.device))
+
+        def layer() -> nn.Module:
+            weights = {
+                name: _initial(name, shape, generator).to(precision.dtype)
+                for name, shape in size.layer.parameters().items()
+            }
+            return target.build(size.layer, weights, stored_as)
+
+        self.tokens = normal(VOCABULARY)
+        self.positions = normal(size.length)
+        self.head = normal(VOCABULARY)
+        self.layers = nn.Sequential(*(layer() for _ in range(size.layers)))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = F.embedding(tokens, self.tokens) + self.positions[: tokens.shape[1]]
+        with self.target.autocast(self.precision.recipe):
+            x = self.layers(x.to(self.precision.dtype))
+        return F.linear(F.layer_norm(x.float(), x.shape[-1:]), self.head)
+
+    def loss(self, sequences: Tensor) -> Tensor:
+        return F.cross_entropy(self(sequences[:, :-1]).flatten(0, 1), sequences[:, 1:].flatten())
+
+    @torch.no_grad()
+    def generate(self, prompts: Tensor, count: int) -> Tensor:
+        """Greedy continuations. The causal mask hides the padding on the right."""
+        given = prompts.shape[1]
+        tokens = F.pad(prompts, (0, count + -(given + count) % ROW_MULTIPLE))
+        for position in range(given, given + count):
+            tokens[:, position] = self(tokens)[:, position - 1].argmax(-1)
+        return tokens[:, given : given + count]
+
+
+def _initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    if len(shape) == 2:
+        return torch.randn(shape, generator=generator) * WEIGHT_STD
+    return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)

@@ -1,0 +1,184 @@
+"""The work that benchmarks time. Raise a workload's `version` whenever what it does changes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from te_conformance.machine.timer import Rounds
+from te_conformance.spec import LayerNormLinear, LayerNormMLP, Linear, ModuleSpec, Norm, Precision
+from te_conformance.targets.base import Target
+from te_conformance.workloads import gpt, sequences
+from te_conformance.workloads.training import GENERATED, GIVEN, Trainer
+
+
+@dataclass(frozen=True)
+class Job:
+    call: Callable[[], Tensor]
+    """Returns something that it computed."""
+    weight_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    precision: Precision
+
+    version: ClassVar[int] = 1
+    rounds: ClassVar[Rounds] = Rounds(warmup=5, timed=20)
+    unit: ClassVar[str] = "TFLOP/s"
+
+    @property
+    def amount(self) -> float:
+        """What one call does, in `unit` times seconds. 0 where no rate makes sense."""
+        raise NotImplementedError
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return f"{self.name}-{self.precision}"
+
+
+@dataclass(frozen=True)
+class Gemm(Workload):
+    """One of a Linear's three GEMMs, on operands that are already cast."""
+
+    role: str
+    tokens: int
+    linear: Linear
+
+    rounds = Rounds(warmup=5, timed=20, kernel=True)
+
+    @property
+    def amount(self) -> float:
+        return 2e-12 * self.tokens * self.linear.width * self.linear.out
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        m, k, n = self.tokens, self.linear.width, self.linear.out
+        rows, depth, columns = {"fprop": (m, k, n), "dgrad": (m, n, k), "wgrad": (n, m, k)}[
+            self.role
+        ]
+        draw, recipe = _drawer(target, self.precision, seed), self.precision.recipe
+        forward = self.role == "fprop"
+        formats = recipe and (recipe.format_of("input" if forward else "gradient"), "E4M3")
+        return Job(target.gemm(draw(rows, depth), draw(columns, depth), formats, fast=forward))
+
+
+@dataclass(frozen=True)
+class Cast(Workload):
+    """A square matrix to FP8 and its transpose, with the amax."""
+
+    side: int
+
+    rounds = Rounds(warmup=5, timed=20, kernel=True)
+    unit = "GB/s"
+
+    @property
+    def amount(self) -> float:
+        """The least that must move: one read, and one copy written."""
+        return 1e-9 * self.side**2 * (self.precision.dtype.itemsize + 1)
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        x, recipe = (
+            _drawer(target, self.precision, seed)(self.side, self.side),
+            self.precision.recipe,
+        )
+        scale = torch.ones((), device=x.device) if recipe and recipe.scaling == "delayed" else None
+        return Job(lambda: target.cast(x, "E4M3", scale).copies[0])
+
+
+@dataclass(frozen=True)
+class Pass(Workload):
+    """A module's forward and backward pass."""
+
+    spec: ModuleSpec
+    tokens: tuple[int, int]
+    unfused: bool = False
+    """Whether to build it from separate modules."""
+
+    @property
+    def amount(self) -> float:
+        weights = sum(s[0] * s[1] for s in self.spec.parameters().values() if len(s) == 2)
+        return 6e-12 * weights * self.tokens[0] * self.tokens[1]
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        draw = _drawer(target, self.precision, seed)
+
+        def build(spec: ModuleSpec | None) -> nn.Module:
+            if spec is None:
+                return nn.GELU(approximate="tanh")
+            shapes = spec.parameters().items()
+            return target.build(spec, {name: draw(*s) / s[-1] ** 0.5 for name, s in shapes})
+
+        module = nn.Sequential(*map(build, _parts(self.spec) if self.unfused else [self.spec]))
+        x = draw(*self.tokens, self.spec.width).requires_grad_()
+        dy = draw(*self.tokens, getattr(self.spec, "out", self.spec.width))
+
+        def call() -> Tensor:
+            module.zero_grad()
+            x.grad = None
+            with target.autocast(self.precision.recipe):
+                y = module(x)
+            y.backward(dy)
+            return y.detach()
+
+        return Job(call)
+
+
+@dataclass(frozen=True)
+class Step(Workload):
+    """A training step of the GPT, optimizer included."""
+
+    size: gpt.Size
+
+    rounds = Rounds(warmup=10, timed=30)
+    unit = "tokens/s"
+
+    @property
+    def amount(self) -> float:
+        return self.size.batch * self.size.length
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        trainer = Trainer(gpt.GPT(target, self.size, self.precision, seed), seed)
+        batch = trainer.batch()
+        return Job(lambda: trainer.step(batch))
+
+
+@dataclass(frozen=True)
+class Generation(Workload):
+    """Greedy generation without a key-value cache. Under a recipe the weights are stored in FP8."""
+
+    size: gpt.Size
+
+    rounds = Rounds(warmup=1, timed=6)
+    unit = "tokens/s"
+
+    @property
+    def amount(self) -> float:
+        return self.size.batch * GENERATED
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        with torch.no_grad():  # With gradients on, TE would store a transposed copy as well.
+            model = gpt.GPT(target, self.size, self.precision, seed, self.precision.recipe).eval()
+        prompts = sequences.draw(self.size.batch, GIVEN, torch.Generator().manual_seed(seed))
+        prompts = prompts.to(target.device)
+        return Job(lambda: model.generate(prompts, GENERATED), target.weight_bytes(model))
+
+
+def _drawer(target: Target, precision: Precision, seed: int) -> Callable[..., Tensor]:
+    """Random data: zeros draw less power, and so run at a higher clock than real work."""
+    generator = torch.Generator(target.device).manual_seed(seed)
+    return lambda *shape: torch.randn(
+        shape, generator=generator, dtype=precision.dtype, device=target.device
+    )
+
+
+def _parts(spec: ModuleSpec) -> list[ModuleSpec | None]:
+    """None is the activation."""
+    if isinstance(spec, LayerNormLinear):
+        return [Norm(spec.width), Linear(spec.width, spec.out)]
+    assert isinstance(spec, LayerNormMLP)
+    return [Norm(spec.width), Linear(spec.width, spec.ffn), None, Linear(spec.ffn, spec.width)]

@@ -1,0 +1,78 @@
+"""Trains the GPT on its task, and keeps what the checks judge."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from te_conformance.spec import Precision
+from te_conformance.workloads import sequences
+from te_conformance.workloads.gpt import GPT, Size
+
+SEED = 1234
+PROMPTS, GIVEN, GENERATED = 32, 8, 24
+LAST_STEPS = 10
+
+
+class Trainer:
+    def __init__(self, model: GPT, seed: int = SEED) -> None:
+        self.model = model
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=model.size.learning_rate)
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def batch(self) -> Tensor:
+        size = self.model.size
+        drawn = sequences.draw(size.batch, size.length + 1, self.generator)
+        return drawn.to(self.model.target.device)
+
+    def step(self, batch: Tensor) -> Tensor:
+        loss = self.model.loss(batch)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+
+@dataclass(frozen=True)
+class Run:
+    losses: list[float]
+    peaks: dict[str, Tensor]
+    """For each delayed-scaled operand, its largest scaled value at every step but the first."""
+    continued: int
+    """How many of the prompts were continued without one wrong token."""
+    weights: dict[str, Tensor]
+
+    @property
+    def final_loss(self) -> float:
+        return fmean(self.losses[-LAST_STEPS:])
+
+
+Trained = Callable[[Size, Precision], Run]
+
+
+def train(model: GPT, progress: Callable[[str], None], seed: int = SEED) -> Run:
+    trainer, steps = Trainer(model, seed), model.size.steps
+    losses, scales, amaxes = [], [], []
+    for step in range(1, steps + 1):
+        losses.append(trainer.step(trainer.batch()).item())
+        states = model.target.scaling_state(model)
+        scales.append({name: state.scale.clone() for name, state in states.items()})
+        amaxes.append({name: state.history[-1].clone() for name, state in states.items()})
+        progress(f"step {step}/{steps}, loss {losses[-1]:.3f}")
+    # A step casts with the scale that the step before left.
+    pairs = list(zip(scales, amaxes[1:], strict=False))
+    peaks = {
+        name: torch.stack([scale[name] * amax[name] for scale, amax in pairs]).cpu()
+        for name in scales[0]
+    }
+    weights = {name: p.detach().cpu() for name, p in model.named_parameters() if p.numel()}
+    return Run(losses, peaks, count_continued(model, seed), weights)
+
+
+def count_continued(model: GPT, seed: int = SEED) -> int:
+    generator = torch.Generator().manual_seed(seed + 1)
+    wanted = sequences.draw(PROMPTS, GIVEN + GENERATED, generator).to(model.target.device)
+    got = model.eval().generate(wanted[:, :GIVEN], GENERATED)
+    return int((got == wanted[:, GIVEN:]).all(dim=1).sum())

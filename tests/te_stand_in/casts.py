@@ -1,0 +1,164 @@
+"""Per-tensor FP8 casts and the delayed-scaling update."""
+
+import inspect
+import math
+from functools import cache
+from importlib import import_module
+
+import torch
+
+from te_stand_in.tensors import last_axis_first, rows, torch_dtype
+
+FLOAT_MAX = torch.finfo(torch.float32).max
+
+
+def is_delayed(quantizer):
+    return type(quantizer).__name__ == "Float8Quantizer"
+
+
+def is_quantized(x):
+    return hasattr(x, "_scale_inv")
+
+
+def amax_of(x):
+    return x.float().abs().nan_to_num(0, math.inf).max() if x.numel() else torch.zeros(())
+
+
+def scale_from(amax, top, fallback):
+    return (torch.tensor(top) / amax).clamp(max=FLOAT_MAX) if 0 < amax < math.inf else fallback
+
+
+def to_codes(scaled, dtype):
+    top = torch.finfo(dtype).max
+    return scaled.clamp(-top, top).to(dtype).view(torch.uint8)
+
+
+@cache
+def _constructor(internal):
+    tensors = import_module("transformer_engine.pytorch.tensor.float8_tensor")
+    storage = getattr(tensors, "Float8TensorStorage", None) or tensors.Float8TensorBase
+    declaring = storage if internal else tensors.QuantizedTensor
+    return storage if internal else tensors.Float8Tensor, inspect.signature(declaring.__new__)
+
+
+def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memory=False):
+    if type(quantizer).__name__ not in ("Float8Quantizer", "Float8CurrentScalingQuantizer"):
+        raise NotImplementedError(f"the stand-in has no {type(quantizer).__name__}")
+    cls, signature = _constructor(quantizer.internal)
+    by_release = {"shape": tuple(shape), "dtype": dtype, "device": torch.device("cpu")}
+    if quantizer.internal:
+        by_release = {"fake_dtype": dtype}
+    codes = torch.zeros(tuple(shape), dtype=torch.uint8)
+    return cls(
+        data=codes if quantizer.rowwise_usage else None,
+        data_transpose=last_axis_first(codes) if quantizer.columnwise_usage else None,
+        fp8_scale_inv=torch.ones(1),
+        fp8_dtype=quantizer.dtype,
+        quantizer=quantizer,
+        **{name: value for name, value in by_release.items() if name in signature.parameters},
+    )
+
+
+def quantize(x, quantizer, output=None, noop=None):
+    return emit(x.detach(), quantizer, x.dtype, output, skip=noop is not None and noop.item() == 1)
+
+
+def emit(values, quantizer, dtype, output=None, skip=False):
+    """A kernel's result. Under delayed scaling it goes from FP32 to FP8 with no rounding between."""
+    if quantizer is None:
+        return values.to(dtype) if output is None else output.copy_(values)
+    if output is None:
+        output = create_empty_quantized_tensor(quantizer, values.shape, dtype)
+    if not skip:
+        _fill(output, values if is_delayed(quantizer) else values.to(dtype), quantizer)
+    return output
+
+
+def _fill(output, values, quantizer):
+    fp8, amax = torch_dtype(quantizer.dtype), amax_of(values)
+    if is_delayed(quantizer):
+        scale = quantizer.scale.reshape(())
+        quantizer.amax.data.clamp_(min=amax)
+    else:
+        amax = amax.clamp(min=quantizer.amax_epsilon)
+        scale = scale_from(amax, torch.finfo(fp8).max, torch.ones(()))
+        if quantizer.force_pow_2_scales:
+            scale = torch.exp2(scale.frexp().exponent - 1.0)
+    codes = to_codes(values.float() * scale, fp8).contiguous()
+    output._data = _overwrite(output._data, codes) if quantizer.rowwise_usage else None
+    output._transpose = (
+        _overwrite(output._transpose, last_axis_first(codes))
+        if quantizer.columnwise_usage
+        else None
+    )
+    output._transpose_invalid = output._transpose is None
+    output._fp8_dtype = quantizer.dtype
+    output._scale_inv.data.fill_(1 / scale)
+
+
+def _overwrite(old, new):
+    """In place where possible: others may hold the old buffer."""
+    if old is None:
+        return new
+    old.data.copy_(new.view_as(old))
+    return old
+
+
+def stored_values(x, columnwise):
+    """One of the two stored copies, in the tensor's own orientation and still scaled."""
+    if (x._transpose is None or x._transpose_invalid) if columnwise else x._data is None:
+        raise RuntimeError(f"the {'column' if columnwise else 'row'}-wise FP8 copy is missing")
+    codes = x._transpose.movedim(0, -1) if columnwise else x._data
+    return codes.view(torch_dtype(x._fp8_dtype))
+
+
+def dequantize(x, dtype):
+    values = stored_values(x, columnwise=x._data is None).float() * x._scale_inv.reshape(())
+    return values.to(torch_dtype(dtype))
+
+
+def fp8_transpose(data, dtype, out=None):
+    return _overwrite(out, last_axis_first(data))
+
+
+def column_sums(x, dtype):
+    return rows(x).float().sum(0).to(dtype)
+
+
+def bgrad_quantize(gradient, quantizer):
+    return [column_sums(gradient, gradient.dtype), quantize(gradient, quantizer)]
+
+
+def update_slot(history, scale, reduced, algo, top):
+    newest = reduced if reduced != 0 else history[0].item()
+    if newest == 0:
+        return
+    history[0] = newest
+    amax = amax_of(history) if algo == "max" else torch.tensor(newest)
+    history.copy_(history.roll(-1))
+    history[0] = 0
+    scale.copy_(scale_from(amax, top, scale))
+
+
+def fused_amax_and_scale_update_after_reduction(reduced, histories, scales, algo, dtype, margin):
+    top = torch.finfo(torch_dtype(dtype)).max * 0.5**margin
+    slots = [
+        (history.data[:, slot], scale.data[slot])
+        for history, scale in zip(histories, scales, strict=True)
+        for slot in range(len(scale))
+    ]
+    for (history, scale), amax in zip(slots, reduced.tolist(), strict=True):
+        update_slot(history, scale, amax, algo, top)
+
+
+KERNELS = {
+    kernel.__name__: kernel
+    for kernel in (
+        create_empty_quantized_tensor,
+        quantize,
+        dequantize,
+        fp8_transpose,
+        bgrad_quantize,
+        fused_amax_and_scale_update_after_reduction,
+    )
+}

@@ -1,0 +1,70 @@
+"""Assembles the module that TE imports as its compiled part."""
+
+import enum
+import re
+from functools import wraps
+from types import ModuleType
+
+import torch
+
+from te_stand_in import activations, casts, gemm, norms, softmax
+from te_stand_in.tensors import DTYPE_IDS
+
+NAME = "transformer_engine_torch"
+
+# TE indexes its scales with these.
+_FORWARD_SLOTS = [f"GEMM{n}_{role}" for n in "123" for role in ("INPUT", "WEIGHT", "OUTPUT")]
+_BACKWARD_SLOTS = [f"GRAD_{role}{n}" for n in "123" for role in ("OUTPUT", "INPUT")]
+_VALUES = DTYPE_IDS | {
+    name: value for slots in (_FORWARD_SLOTS, _BACKWARD_SLOTS) for value, name in enumerate(slots)
+}
+_MEMBER = re.compile(
+    r"\b(DType(?=\.k)|NVTE\w*[a-z]\w*|FP8[FB]wdTensors|CommOverlap(?:Type|Algo)|\w+TensorFormat)"
+    r"\.(k[A-Z]\w+|[A-Z][A-Z0-9]\w*)"
+)
+
+
+def create(sources):
+    module = ModuleType(NAME)
+    module.SIMULATED = True
+    for name, members in _enums_used_in(sources).items():
+        values = {member: _VALUES.get(member, 100 + i) for i, member in enumerate(sorted(members))}
+        setattr(module, name, enum.IntEnum(name, values, module=NAME))
+    for part in (activations, casts, gemm, norms, softmax):
+        for name, kernel in part.KERNELS.items():
+            setattr(module, name, _outside_autograd(kernel))
+    module.FP8TensorMeta = type("FP8TensorMeta", (), {})
+    module.get_cublasLt_version = lambda: 130100
+    module.get_cudnn_version = lambda: 91900
+    module.__all__ = [name for name in vars(module) if not name.startswith("_")]
+    module.__getattr__ = _unwritten
+    return module
+
+
+def _enums_used_in(sources):
+    """Members differ from release to release, so they are read off the release itself."""
+    enums = {}
+    for file in (sources / "pytorch").rglob("*.py"):
+        for name, member in _MEMBER.findall(file.read_text()):
+            enums.setdefault(name, set()).add(member)
+    return enums
+
+
+def _outside_autograd(kernel):
+    @wraps(kernel)
+    def call(*args, **kwargs):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return kernel(*args, **kwargs)
+
+    return call
+
+
+def _unwritten(name):
+    """Can be imported, subclassed and named in annotations, but not called."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def refuse(*args, **kwargs):
+        raise NotImplementedError(f"the stand-in has no {NAME}.{name}")
+
+    return type(name, (), {"__init__": refuse})
