@@ -34,7 +34,12 @@ class Recipe:
         return self.format
 
     def __str__(self) -> str:
-        return f"{self.scaling}_{self.format.lower()}"
+        unusual = {
+            f"margin{self.margin}": self.margin != Recipe.margin,
+            f"history{self.history}": self.history != Recipe.history,
+            self.amax_algo: self.amax_algo != Recipe.amax_algo,
+        }
+        return "_".join([self.scaling, self.format.lower(), *filter(unusual.get, unusual)])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Per-tensor FP8 casts and the delayed-scaling update."""
+"""Per-tensor FP8 casts and the delayed-scaling update. As on a GPU, none reads a value back."""
 
 import inspect
 import math
@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 
 import torch
+from torch.distributed import ReduceOp
 
 from te_stand_in.tensors import last_axis_first, rows, torch_dtype
 
@@ -25,7 +26,8 @@ def amax_of(x):
 
 
 def scale_from(amax, top, fallback):
-    return (torch.tensor(top) / amax).clamp(max=FLOAT_MAX) if 0 < amax < math.inf else fallback
+    scale = torch.div(torch.full_like(amax, top), amax).clamp(max=FLOAT_MAX)
+    return scale.where((amax > 0) & (amax < math.inf), fallback)
 
 
 def to_codes(scaled, dtype):
@@ -60,17 +62,18 @@ def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memo
 
 
 def quantize(x, quantizer, output=None, noop=None):
-    return emit(x.detach(), quantizer, x.dtype, output, skip=noop is not None and noop.item() == 1)
+    if noop is not None:
+        raise NotImplementedError("the stand-in has no weight caching inside CUDA graphs")
+    return emit(x.detach(), quantizer, x.dtype, output)
 
 
-def emit(values, quantizer, dtype, output=None, skip=False):
+def emit(values, quantizer, dtype, output=None):
     """A kernel's result. Under delayed scaling it goes from FP32 to FP8 with no rounding between."""
     if quantizer is None:
         return values.to(dtype) if output is None else output.copy_(values)
     if output is None:
         output = create_empty_quantized_tensor(quantizer, values.shape, dtype)
-    if not skip:
-        _fill(output, values if is_delayed(quantizer) else values.to(dtype), quantizer)
+    _fill(output, values if is_delayed(quantizer) else values.to(dtype), quantizer)
     return output
 
 
@@ -80,6 +83,8 @@ def _fill(output, values, quantizer):
         scale = quantizer.scale.reshape(())
         quantizer.amax.data.clamp_(min=amax)
     else:
+        if quantizer.with_amax_reduction:
+            torch.distributed.all_reduce(amax, ReduceOp.MAX, quantizer.amax_reduction_group)
         amax = amax.clamp(min=quantizer.amax_epsilon)
         scale = scale_from(amax, torch.finfo(fp8).max, torch.ones(()))
         if quantizer.force_pow_2_scales:
@@ -129,26 +134,21 @@ def bgrad_quantize(gradient, quantizer):
     return [column_sums(gradient, gradient.dtype), quantize(gradient, quantizer)]
 
 
-def update_slot(history, scale, reduced, algo, top):
-    newest = reduced if reduced != 0 else history[0].item()
-    if newest == 0:
-        return
-    history[0] = newest
-    amax = amax_of(history) if algo == "max" else torch.tensor(newest)
-    history.copy_(history.roll(-1))
-    history[0] = 0
-    scale.copy_(scale_from(amax, top, scale))
+def update(history, scale, reduced, algo, top):
+    """Each column is one slot. A slot whose newest amax is zero stays as it is."""
+    newest = reduced.where(reduced != 0, history[0])
+    rolled = torch.cat([history[1:], newest[None]])
+    amax = rolled.nan_to_num(0, math.inf).amax(0) if algo == "max" else newest
+    rolled[0] = 0
+    history.copy_(rolled.where(newest != 0, history))
+    scale.copy_(scale_from(amax.where(newest != 0, 0), top, scale))
 
 
 def fused_amax_and_scale_update_after_reduction(reduced, histories, scales, algo, dtype, margin):
     top = torch.finfo(torch_dtype(dtype)).max * 0.5**margin
-    slots = [
-        (history.data[:, slot], scale.data[slot])
-        for history, scale in zip(histories, scales, strict=True)
-        for slot in range(len(scale))
-    ]
-    for (history, scale), amax in zip(slots, reduced.tolist(), strict=True):
-        update_slot(history, scale, amax, algo, top)
+    parts = reduced.split([len(scale) for scale in scales])
+    for history, scale, amaxes in zip(histories, scales, parts, strict=True):
+        update(history.data, scale.data, amaxes, algo, top)
 
 
 KERNELS = {

@@ -14,7 +14,7 @@ def multiply_fp8(left, right, fast):
 def _operand(x, transpose):
     """A matrix with the summed axis last, and its inverse scale."""
     if casts.is_quantized(x):
-        matrix, scale_inv = rows(casts.stored_values(x, columnwise=transpose)), x._scale_inv.item()
+        matrix, scale_inv = rows(casts.stored_values(x, columnwise=transpose)), x._scale_inv[0]
     else:
         matrix, scale_inv = rows(dense(x)), 1.0
     return matrix.T if transpose else matrix, scale_inv
@@ -52,10 +52,10 @@ def generic_gemm(
         result = result.view(*B.size()[:-1], -1).clone()
     if accumulate:
         result += D.float() * (1.0 if beta is None else beta)
-    bias_gradient = None
-    if bias is not None and grad:
+    has_bias, bias_gradient = bias is not None and bias.numel() > 0, None
+    if has_bias and grad:
         bias_gradient = casts.column_sums(dense(B), dtype)
-    elif bias is not None:
+    elif has_bias:
         result += bias.float()
     return [casts.emit(result, quantizer, dtype, D), bias_gradient, None, extra_output]
 

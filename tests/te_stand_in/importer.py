@@ -11,6 +11,8 @@ from te_stand_in.pretend_cuda import PretendCuda
 _REPLACED_FUNCTIONS = {
     "load_framework_extension": "None",
     "_load_library": "None",
+    "graph_pool_handle": "None",
+    "graph_safe_rng_available": "False",
     "_get_cuda_rng_state": "torch.get_rng_state()",
     "_set_cuda_rng_state": "torch.set_rng_state(new_state)",
 }

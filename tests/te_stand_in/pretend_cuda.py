@@ -5,13 +5,18 @@ from types import SimpleNamespace
 
 import torch
 
+from te_stand_in.graphs import Graph, Stream
+
 CAPABILITY = (9, 0)
+_THE_STREAM = Stream()
 
 
 class PretendCuda:
     nvtx = SimpleNamespace(
         range=lambda *_: nullcontext(), range_push=lambda *_: None, range_pop=lambda: None
     )
+
+    CUDAGraph, Stream = Graph, Stream
 
     def __getattr__(self, name):
         return getattr(torch.cuda, name)
@@ -32,7 +37,19 @@ class PretendCuda:
         return torch.get_rng_state()
 
     def is_current_stream_capturing(self):
-        return False
+        return Graph.capturing
+
+    def graph(self, graph, pool=None, **options):
+        return graph.capture()
+
+    def stream(self, stream):
+        return nullcontext()
+
+    def current_stream(self, device=None):
+        return _THE_STREAM
+
+    def set_rng_state(self, state, device=None):
+        torch.set_rng_state(state)
 
     def synchronize(self, device=None):
         pass

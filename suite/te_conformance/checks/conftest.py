@@ -5,6 +5,7 @@ import pytest
 from te_conformance.spec import Precision
 from te_conformance.targets.base import Target
 from te_conformance.workloads.gpt import GPT, Size
+from te_conformance.workloads.rig import Rigs
 from te_conformance.workloads.training import SEED, Run, Trained, train
 
 
@@ -27,3 +28,8 @@ def trained(
         return runs[key]
 
     return run
+
+
+@pytest.fixture
+def new_rig(target: Target, precision: Precision, seed: int) -> Rigs:
+    return Rigs(target, precision, seed)

@@ -58,12 +58,12 @@ def test_any_sequence_of_steps_follows_the_model(
 @pytest.mark.parametrize(
     "recipe",
     [
-        pytest.param(Recipe("delayed", history=16), id="max_of_16"),
-        pytest.param(Recipe("delayed", history=4, amax_algo="most_recent"), id="most_recent"),
-        pytest.param(Recipe("delayed", history=2, margin=2), id="margin_2"),
+        Recipe("delayed"),
+        Recipe("delayed", history=4, amax_algo="most_recent"),
+        Recipe("delayed", history=2, margin=2),
         # TE rolls the history in chunks of 256 rows.
-        pytest.param(Recipe("delayed", history=300), id="max_of_300"),
-        pytest.param(Recipe("delayed", history=1024), id="max_of_1024", marks=pytest.mark.full),
+        Recipe("delayed", history=300),
+        pytest.param(Recipe("delayed", history=1024), marks=pytest.mark.full),
     ],
 )
 def test_a_spike_counts_for_exactly_one_window(

@@ -7,11 +7,11 @@ from te_conformance.checks.cases import SIZES
 from te_conformance.judge import training as judge
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations
-from te_conformance.spec import BF16, CURRENT, DELAYED, Precision
+from te_conformance.spec import BF16, DELAYED, Precision, Recipe
 from te_conformance.targets.base import Target
 from te_conformance.workloads import sequences
 from te_conformance.workloads.gpt import GPT, Size
-from te_conformance.workloads.training import PROMPTS, Trained
+from te_conformance.workloads.training import PROMPTS, Trained, Trainer
 
 pytestmark = [
     pytest.mark.training,
@@ -20,7 +20,16 @@ pytestmark = [
     pytest.mark.parametrize("size", SIZES),
 ]
 
-FP8 = [DELAYED, pytest.param(CURRENT, marks=pytest.mark.full)]
+SWEEP = [
+    Recipe("current"),
+    Recipe("delayed", history=1024),
+    Recipe("delayed", "E4M3"),
+    Recipe("delayed", "E4M3", history=1024),
+]
+FP8 = [
+    DELAYED,
+    *(pytest.param(Precision(torch.bfloat16, r), marks=pytest.mark.full) for r in SWEEP),
+]
 
 
 @pytest.mark.parametrize("precision", [BF16, *FP8])
@@ -63,3 +72,10 @@ def test_later_tokens_do_not_change_earlier_logits(
     changed = torch.cat([tokens[:, :half], (tokens[:, half:] + 1) % sequences.VOCABULARY], dim=1)
     why = "the causal mask gives later tokens a weight of exactly zero"
     expect(equal("earlier logits", model(changed)[:, :half], model(tokens)[:, :half], why))
+
+
+@pytest.mark.parametrize("precision", [Precision(torch.bfloat16, Recipe("delayed", "E5M2"))])
+def test_pure_e5m2_is_refused(target: Target, size: Size, precision: Precision, seed: int) -> None:
+    trainer = Trainer(GPT(target, size, precision, seed))
+    with pytest.raises(ValueError, match="E5M2|E4M3"):  # TE's wording changes in 2.21.
+        trainer.step(trainer.batch())

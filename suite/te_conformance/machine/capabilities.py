@@ -64,6 +64,7 @@ def skip_reason(machine: Machine, markers: Collection[str]) -> str | None:
         "te" in markers and _no_te(machine),
         "gpu" in markers and _no_gpu(machine),
         "quantized" in markers and _no_fp8_gemm(machine, on_te="te" in markers),
+        "distributed" in markers and machine.gpu_count == 1 and "NCCL needs two GPUs for two ranks",
         "bf16" in markers and _no_bf16(machine),
     )
     return next(filter(None, reasons), None)

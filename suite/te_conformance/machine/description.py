@@ -32,11 +32,13 @@ class Machine:
     torch: str
     gpu: Gpu | None = None
     """The GPU under test."""
+    gpu_count: int = 0
     unusable_gpu: str | None = None
     """Why torch cannot use a GPU that is there."""
     driver: str | None = None
     cuda: str | None = None
     te: TeInstall = TeInstall()
+    torchao: str | None = None
     flags: dict[str, str] = field(default_factory=dict)
     """Settings that change arithmetic or speed."""
 
@@ -59,4 +61,5 @@ class Machine:
             "TE": self.te.version,
             "Python": self.python,
         }
-        return {name: version or "none" for name, version in versions.items()}
+        optional = {"torchao": self.torchao} if self.torchao else {}
+        return {name: version or "none" for name, version in versions.items()} | optional

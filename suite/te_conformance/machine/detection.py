@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -19,9 +20,11 @@ def detect(cpu_only: bool = False) -> Machine:
         python=platform.python_version(),
         torch=str(torch.__version__),
         gpu=gpu,
+        gpu_count=torch.cuda.device_count() if gpu else 0,
         unusable_gpu=unusable,
         driver=nvml.driver_version(),
         cuda=torch.version.cuda,
+        torchao=next((found.version for found in metadata.distributions(name="torchao")), None),
         flags=_flags(),
     )
 

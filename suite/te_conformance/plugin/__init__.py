@@ -2,5 +2,14 @@
 
 pytest_plugins = [
     f"{__name__}.{part}"
-    for part in ("options", "session", "selection", "fixtures", "baselines", "timed", "verdict")
+    for part in (
+        "options",
+        "session",
+        "selection",
+        "known_issues",
+        "fixtures",
+        "baselines",
+        "timed",
+        "verdict",
+    )
 ]

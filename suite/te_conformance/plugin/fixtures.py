@@ -1,5 +1,6 @@
 """The fixtures that checks are written with."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -46,3 +47,14 @@ def progress(request: pytest.FixtureRequest) -> Callable[[str], None]:
                 terminal.write(f"\n  {request.node.name}: {message} ", flush=True)
 
     return show
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig: pytest.Config) -> str:
+    return "cuda" if pytestconfig.stash[BENCH].machine.gpu else "cpu"
+
+
+@pytest.fixture(scope="session")
+def plugins(pytestconfig: pytest.Config) -> list[str]:
+    """Modules named with `-p`. They may set up what is tested, so ranks import them too."""
+    return [name for name in pytestconfig.option.plugins if name in sys.modules]

@@ -12,6 +12,8 @@ SUBJECTS = {
     "numerics": "modules against float64 references",
     "scaling": "casts, scales and amax history",
     "training": "a GPT trained to a loss threshold",
+    "state": "what needs several steps or a call order: resume, recompute, caches, graphs",
+    "distributed": "several ranks; on GPUs it needs two",
 }
 MARKERS = SUBJECTS | {
     "fp8": "a check of a quantized recipe, or its BF16 control",
@@ -57,6 +59,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="DIR",
         type=Path,
         help="the site's baselines (default: ./baselines); write it as --baselines=DIR",
+    )
+    add(
+        "--known-issues",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="a site's own known faults, beside those shipped; write it as --known-issues=FILE",
     )
     add("--remeasure-into", type=Path, help=argparse.SUPPRESS)
 

@@ -13,6 +13,7 @@ from te_conformance.machine.capabilities import WHY_NOT
 from te_conformance.plugin.options import SUBJECTS
 from te_conformance.plugin.selection import is_check, parameters
 from te_conformance.plugin.session import BENCH
+from te_conformance.targets.registry import why_unavailable
 
 KINDS = [*SUBJECTS, "benchmark"]
 
@@ -111,6 +112,8 @@ class Verdict:
             if ran:
                 totals = f"{results['passed']} passed, {results['failed']} failed"
                 lines.append(f"target {target}: {totals} ({by_kind})")
+        if self.bench.machine.torchao and (why := why_unavailable("torchao", self.bench.machine)):
+            lines.append(f"target torchao: not tested ({why})")
         return lines
 
     def _not_tested(self) -> list[str]:

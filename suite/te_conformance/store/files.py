@@ -1,14 +1,21 @@
-"""Reads and writes versioned JSON files."""
+"""Reads and writes versioned files."""
 
 import json
 import os
 import re
+import sys
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, get_args
 
 import pydantic
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 MAX_BYTES = 16 * 2**20
 
@@ -25,17 +32,25 @@ class Strict(pydantic.BaseModel):
 Model = TypeVar("Model", bound=Strict)
 
 
-def read(path: Path, model: type[Model]) -> Model:
+def parse_json(content: bytes) -> object:
+    return json.loads(content, object_pairs_hook=_without_duplicates)
+
+
+def parse_toml(content: bytes) -> object:
+    return tomllib.loads(content.decode("utf-8-sig"))
+
+
+def read(path: Path, model: type[Model], parse: Callable[[bytes], object] = parse_json) -> Model:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise BadFile(path, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-        data = json.loads(content, object_pairs_hook=_without_duplicates)
+        data = parse(content)
     except OSError as error:
         raise BadFile(path, error.strerror) from error
     except (ValueError, RecursionError) as error:
-        raise BadFile(path, f"it is not valid JSON ({error})") from error
+        raise BadFile(path, f"it cannot be parsed: {error}") from error
     version, known = isinstance(data, dict) and data.get("version"), _newest_version(model)
     if isinstance(version, int) and version > known:
         cause = f"its format is version {version}, and this release reads up to {known}; upgrade"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,9 @@ class Target(Protocol):
 
     def scaling_state(self, module: nn.Module) -> dict[str, ScalingState]:
         """Live delayed-scaling state by operand, such as `layernorm_mlp.fc1_input`."""
+
+    def restore(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        """Loads what `module.state_dict()` gave."""
 
     def weight_bytes(self, module: nn.Module) -> int:
         """The memory that the parameters really occupy."""

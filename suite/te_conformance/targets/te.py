@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch  # Before TE, whose core library needs the NCCL that torch loads.
 from torch import Tensor, nn
@@ -20,17 +21,22 @@ from te_conformance.spec import Format, ModuleSpec, Recipe
 from te_conformance.targets.base import Cast, ScalingState, load_weights
 
 # Where each operand's state sits in a module's `fp8_meta`.
+Slots = dict[str, tuple[str, int]]
 _FORWARD, _BACKWARD = "scaling_fwd", "scaling_bwd"
-_ONE_GEMM = {"input": (_FORWARD, 0), "weight": (_FORWARD, 1), "gradient": (_BACKWARD, 0)}
-_TWO_GEMMS = {f"fc1_{operand}": slot for operand, slot in _ONE_GEMM.items()} | {
-    "fc2_input": (_FORWARD, 3),
-    "fc2_weight": (_FORWARD, 4),
-    "fc2_gradient": (_BACKWARD, 2),
-}
-_TWO_GEMMS_BEFORE_2_4 = _TWO_GEMMS | {
-    "fc1_gradient": (_BACKWARD, 1),
-    "fc2_gradient": (_BACKWARD, 0),
-}
+_LINEAR_SLOTS = {"input": (_FORWARD, 0), "weight": (_FORWARD, 1), "gradient": (_BACKWARD, 0)}
+
+
+def _mlp_slots(version: tuple[int, ...]) -> Slots:
+    early: dict[tuple[int, ...], tuple[int, int]] = {(2, 1): (1, 0), (2, 2): (0, 1), (2, 3): (1, 0)}
+    fc1_gradient, fc2_gradient = early.get(version, (0, 2))
+    return {
+        "fc1_input": (_FORWARD, 0),
+        "fc1_weight": (_FORWARD, 1),
+        "fc1_gradient": (_BACKWARD, fc1_gradient),
+        "fc2_input": (_FORWARD, 3),
+        "fc2_weight": (_FORWARD, 4),
+        "fc2_gradient": (_BACKWARD, fc2_gradient),
+    }
 
 
 def probe(has_gpu: bool) -> TeInstall:
@@ -69,22 +75,23 @@ class TeTarget:
         self.device = device
         self.te = import_module("transformer_engine.pytorch")
         self.recipes = import_module("transformer_engine.common.recipe")
-        version = release(import_module("transformer_engine").__version__)
-        self.mlp_slots = _TWO_GEMMS if version >= (2, 4) else _TWO_GEMMS_BEFORE_2_4
+        self.mlp_slots = _mlp_slots(release(import_module("transformer_engine").__version__))
         self.features = frozenset(
             {"Norm", "Linear", "LayerNormLinear", "LayerNormMLP", "TransformerLayer"}
-            | {"delayed", "cast", "gemm", "fp8_weights"}
+            | {"delayed", "cast", "gemm", "fp8_weights", "amp"}
             | ({"current"} if hasattr(self.recipes, "Float8CurrentScaling") else set())
             | ({"rolls_zero_amax"} if os.getenv("NVTE_UNFUSED_FP8_UPDATE") == "1" else set())
         )
 
     def build(
-        self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
+        self,
+        spec: ModuleSpec,
+        weights: Mapping[str, Tensor],
+        stored_as: Recipe | None = None,
+        **options: object,
     ) -> nn.Module:
-        options: dict[str, object] = {
-            "params_dtype": next(iter(weights.values())).dtype,
-            "device": self.device,
-        }
+        """`options` go to TE's constructor."""
+        options |= {"params_dtype": next(iter(weights.values())).dtype, "device": self.device}
         if stored_as and isinstance(spec, specs.TransformerLayer):  # TE cannot split an FP8 weight.
             options |= {"fuse_qkv_params": True, "qkv_weight_interleaved": False}
             weights = _with_fused_qkv(weights)
@@ -93,11 +100,7 @@ class TeTarget:
         return load_weights(module, weights)
 
     def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
-        if recipe is None:
-            return nullcontext()
-        if hasattr(self.te, "autocast"):
-            return self.te.autocast(recipe=self._recipe(recipe))
-        return self.te.fp8_autocast(fp8_recipe=self._recipe(recipe))
+        return self._region(recipe) if recipe else nullcontext()
 
     def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
         quantizer = self._quantizer(format, scale)
@@ -127,13 +130,18 @@ class TeTarget:
                 part, self.te.Linear | self.te.LayerNormLinear | self.te.LayerNormMLP
             ):
                 continue
-            slots = self.mlp_slots if isinstance(part, self.te.LayerNormMLP) else _ONE_GEMM
+            slots = self.mlp_slots if isinstance(part, self.te.LayerNormMLP) else _LINEAR_SLOTS
             for operand, (direction, slot) in slots.items():
                 state = part.fp8_meta.get(direction)
                 if state is not None and hasattr(state, "amax_history"):
                     name = f"{path}.{operand}".lstrip(".")
                     states[name] = ScalingState(state.scale[slot], state.amax_history[:, slot])
         return states
+
+    def restore(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        # Newer releases refuse their own pickled scales. The suite loads only what it has written.
+        with mock.patch.dict(os.environ, NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE="1"):
+            module.load_state_dict(state)
 
     def weight_bytes(self, module: nn.Module) -> int:
         stored = (
@@ -145,6 +153,26 @@ class TeTarget:
 
     def reset(self) -> None:
         _state().reset()
+        # One non-reentrant checkpoint would otherwise change LayerNormMLP's fusions for good.
+        recompute = import_module("transformer_engine.pytorch.distributed")
+        vars(recompute)["_USE_REENTRANT_ACTIVATION_RECOMPUTE"] = True
+
+    def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:
+        return self._region(recipe, enabled=False, calibrating=True)
+
+    def recompute(self, forward: Callable[[Tensor], Tensor], x: Tensor, reentrant: bool) -> Tensor:
+        return self.te.checkpoint(forward, x, use_reentrant=reentrant)
+
+    def graphed(self, module: nn.Module, sample: Tensor, recipe: Recipe) -> nn.Module:
+        renamed = "recipe" in inspect.signature(self.te.make_graphed_callables).parameters
+        prefix = "" if renamed else "fp8_"
+        options = {f"{prefix}enabled": True, f"{prefix}recipe": self._recipe(recipe)}
+        return self.te.make_graphed_callables(module, (sample,), **options)
+
+    def _region(self, recipe: Recipe, **options: bool) -> AbstractContextManager[object]:
+        if hasattr(self.te, "autocast"):
+            return self.te.autocast(recipe=self._recipe(recipe), **options)
+        return self.te.fp8_autocast(fp8_recipe=self._recipe(recipe), **options)
 
     def _construct(self, spec: ModuleSpec, **options: object) -> nn.Module:
         if not isinstance(spec, specs.Linear):

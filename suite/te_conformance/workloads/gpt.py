@@ -1,5 +1,6 @@
 """A small GPT whose layers come from the target."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -53,26 +54,29 @@ class GPT(nn.Module):
         precision: Precision,
         seed: int,
         stored_as: Recipe | None = None,
+        trained: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.target, self.size, self.precision = target, size, precision
         generator = torch.Generator().manual_seed(seed)
 
-        def normal(rows: int) -> nn.Parameter:
-            values = torch.randn(rows, size.width, generator=generator) * WEIGHT_STD
-            return nn.Parameter(values.to(target.device))
+        def weight(name: str, shape: tuple[int, ...]) -> Tensor:
+            return trained[name] if trained else _initial(name, shape, generator)
 
-        def layer() -> nn.Module:
+        def table(name: str, rows: int) -> nn.Parameter:
+            return nn.Parameter(weight(name, (rows, size.width)).to(target.device, copy=True))
+
+        def layer(index: int) -> nn.Module:
             weights = {
-                name: _initial(name, shape, generator).to(precision.dtype)
+                name: weight(f"layers.{index}.{name}", shape).to(precision.dtype)
                 for name, shape in size.layer.parameters().items()
             }
             return target.build(size.layer, weights, stored_as)
 
-        self.tokens = normal(VOCABULARY)
-        self.positions = normal(size.length)
-        self.head = normal(VOCABULARY)
-        self.layers = nn.Sequential(*(layer() for _ in range(size.layers)))
+        self.tokens = table("tokens", VOCABULARY)
+        self.positions = table("positions", size.length)
+        self.head = table("head", VOCABULARY)
+        self.layers = nn.Sequential(*map(layer, range(size.layers)))
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = F.embedding(tokens, self.tokens) + self.positions[: tokens.shape[1]]

@@ -42,18 +42,18 @@ class Problem:
     padding: Tensor | None = None
     """[batch, sequence], true where there is no token."""
 
-    def forward(self, target: Target, module: nn.Module, x: Tensor, **options: object) -> Tensor:
-        if self.padding is not None:
-            options["attention_mask"] = self.padding[:, None, None, :].to(target.device)
-        y = module(x, **options)
-        return y[0] + y[1] if isinstance(y, tuple) else y
-
-    def run(self, target: Target, module: nn.Module, recipe: Recipe | None) -> Results:
-        """One step on the target, from cleared gradients."""
+    def run(
+        self, target: Target, module: nn.Module, recipe: Recipe | None, **options: object
+    ) -> Results:
+        """One step on the target, from cleared gradients. `options` go to the module's call."""
         module.zero_grad()
         x = self.x.to(target.device).detach().requires_grad_()
+        if self.padding is not None:
+            options["attention_mask"] = self.padding[:, None, None, :].to(target.device)
         with target.autocast(recipe):
-            y = self.forward(target, module, x)
+            y = module(x, **options)
+        if isinstance(y, tuple):  # The bias was returned.
+            y = y[0] + y[1]
         y.backward(self.dy.to(target.device))
         parameters = {name: p for name, p in module.named_parameters() if p.numel()}
         return self._results(y, {"input": x} | parameters, Tensor.cpu)

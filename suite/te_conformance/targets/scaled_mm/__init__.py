@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ class TorchTarget:
     name = "torch"
     features = frozenset(
         {kind.__name__ for kind in modules.BY_SPEC}
-        | {"delayed", "current", "cast", "gemm", "fp8_weights"}
+        | {"delayed", "current", "cast", "gemm", "fp8_weights", "amp"}
     )
 
     def __init__(self, device: torch.device) -> None:
@@ -54,6 +55,9 @@ class TorchTarget:
             for name, caster in module.named_modules()
             if isinstance(caster, casts.Caster) and len(caster.history)
         }
+
+    def restore(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        module.load_state_dict(state)
 
     def weight_bytes(self, module: nn.Module) -> int:
         return sum(parameter.nbytes for parameter in module.parameters())

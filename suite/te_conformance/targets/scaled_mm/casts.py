@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from te_conformance.spec import Format, Operand, Recipe
 
@@ -50,7 +50,7 @@ class Caster(nn.Module):
         self.scale = torch.ones(())
         self.history = torch.zeros(0)
 
-    def forward(self, x: Tensor, recipe: Recipe) -> Fp8:
+    def forward(self, x: Tensor, recipe: Recipe, training: bool = True) -> Fp8:
         format, amax = recipe.format_of(self.operand), amax_of(x)
         if recipe.scaling == "current":
             return cast(x, format, current_scale(amax, format))
@@ -58,10 +58,13 @@ class Caster(nn.Module):
             self.history = torch.zeros(recipe.history)
         self.scale, self.history = self.scale.to(x.device), self.history.to(x.device)
         fp8 = cast(x, format, self.scale)
-        self.update(amax, recipe)
+        if training:
+            self.update(amax, recipe)
         return fp8
 
     def update(self, amax: Tensor, recipe: Recipe) -> None:
+        if distributed.is_initialized():
+            distributed.all_reduce(amax, distributed.ReduceOp.MAX)
         window = torch.cat([self.history[1:], amax[None]])
         chosen = window.max() if recipe.amax_algo == "max" else amax
         scale = _scale(chosen, recipe.format_of(self.operand), recipe.margin, self.scale)

@@ -58,20 +58,32 @@ class Gemm(nn.Module):
             if isinstance(weight, Fp8):
                 weight = weight.data.float() * weight.scale_inv
             return unquantized(x, weight.to(x.dtype), bias)
-        rows = _Fp8Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, self, _recipe)
-        return rows.view(*x.shape[:-1], -1)
+        device = x.device.type
+        amp = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if amp else x.dtype
+        bias = None if bias is None else bias.to(dtype)
+        rows = x.reshape(-1, x.shape[-1])
+        y = _Fp8Linear.apply(rows, weight, bias, self, _recipe, dtype, torch.is_grad_enabled())
+        return y.view(*x.shape[:-1], -1)
 
 
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | Fp8, bias: Tensor | None, gemm: Gemm, recipe: Recipe
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | Fp8,
+        bias: Tensor | None,
+        gemm: Gemm,
+        recipe: Recipe,
+        dtype: torch.dtype,
+        training: bool,
     ) -> Tensor:
-        x8 = gemm.input(x, recipe)
-        weight8 = weight if isinstance(weight, Fp8) else gemm.weight(weight, recipe)
+        x8 = gemm.input(x, recipe, training)
+        weight8 = weight if isinstance(weight, Fp8) else gemm.weight(weight, recipe, training)
         ctx.save_for_backward(*x8, *weight8)
         ctx.gemm, ctx.recipe = gemm, recipe
-        return scaled_mm(x8, weight8, x.dtype, bias, fast=True)  # As TE's forward GEMM does.
+        return scaled_mm(x8, weight8, dtype, bias, fast=True)  # As TE's forward GEMM does.
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -83,6 +95,5 @@ class _Fp8Linear(torch.autograd.Function):
             scaled_mm(dy8, weight8.transposed(), dy.dtype) if wants_dx else None,
             scaled_mm(dy8.transposed(), x8.transposed(), dy.dtype) if wants_dweight else None,
             dy.sum(0) if wants_dbias else None,
-            None,
-            None,
+            *[None] * 4,
         )

@@ -1,0 +1,53 @@
+"""Training that is saved and resumed goes on as if it had never stopped."""
+
+import pytest
+
+from te_conformance.judge.exactly import all_equal
+from te_conformance.judge.measure import Expectations
+from te_conformance.spec import BF16, CURRENT, DELAYED, Precision
+from te_conformance.workloads.rig import Rigs
+
+pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
+
+
+@pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
+@pytest.mark.parametrize("used", [False, True], ids=["into_a_new_model", "into_a_used_model"])
+def test_resumed_training_equals_uninterrupted(
+    new_rig: Rigs, precision: Precision, used: bool, expect: Expectations
+) -> None:
+    uninterrupted = new_rig()
+    uninterrupted.train(range(3))
+    saved, wanted = uninterrupted.save(), uninterrupted.train(range(3, 6))
+    resumed = new_rig()
+    resumed.train([6] * used)
+    resumed.load(saved)
+    expect(*all_equal(resumed.train(range(3, 6)), wanted, "a checkpoint holds all the state"))
+
+
+@pytest.mark.parametrize("precision", [DELAYED])
+@pytest.mark.parametrize("evaluated", [False, True], ids=["after_training", "after_a_bf16_pass"])
+def test_scales_and_history_survive_a_checkpoint(
+    new_rig: Rigs, precision: Precision, evaluated: bool, expect: Expectations
+) -> None:
+    trained = new_rig()
+    trained.train(range(4))
+    wanted = trained.scales()
+    if evaluated:
+        trained.evaluate(0, trained.through_parts)
+    saved, loaded = trained.save(), new_rig()
+    loaded.load(saved)
+    expect(*all_equal(loaded.scales(), wanted, "a checkpoint holds the scales and their history"))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+def test_a_checkpoint_loads_into_fp8_weights(
+    new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    trained = new_rig()
+    trained.train(range(3))
+    saved, wanted = trained.save(), trained.run(3)
+    in_fp8 = new_rig(stored_as=precision.recipe)
+    in_fp8.load(saved)
+    why = "loading casts each weight as the next forward pass would have"
+    expect(*all_equal(in_fp8.run(3), wanted, why))

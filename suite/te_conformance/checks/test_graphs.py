@@ -1,0 +1,74 @@
+"""Captured and compiled modules compute what eager ones do."""
+
+import pytest
+import torch
+
+from te_conformance.judge.exactly import all_equal
+from te_conformance.judge.measure import Expectations
+from te_conformance.judge.modules import judge_module
+from te_conformance.reference.arithmetic import Exact
+from te_conformance.spec import CURRENT, DELAYED, LayerNormMLP, Linear, ModuleSpec, Precision
+from te_conformance.targets.base import Target
+from te_conformance.targets.te import TeTarget
+from te_conformance.workloads import problems
+from te_conformance.workloads.problems import Data
+from te_conformance.workloads.rig import Rig, Rigs, Trace, numbered
+
+pytestmark = pytest.mark.state
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("microbatches", [1, 2], ids=["one_microbatch", "two_microbatches"])
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+def test_cuda_graphs_equal_eager(
+    target: TeTarget, new_rig: Rigs, precision: Precision, microbatches: int, expect: Expectations
+) -> None:
+    def step(rig: Rig, index: int) -> Trace:
+        def forward(x: torch.Tensor) -> torch.Tensor:
+            with target.autocast(precision.recipe):
+                return rig.model(x)
+
+        return [rig.run(index + i, forward) for i in range(microbatches)][-1] | rig.update()
+
+    def train(rig: Rig) -> Trace:
+        return numbered({index: step(rig, index) for index in range(4)})
+
+    assert precision.recipe
+    wanted, rig = train(new_rig()), new_rig()
+    target.graphed(rig.model, rig.batch(0).x, precision.recipe)  # Replaces the model's forward.
+    expect(*all_equal(train(rig), wanted, "a graph replays the kernels that eager mode launches"))
+
+
+# TE refuses delayed scaling under torch.compile.
+@pytest.mark.parametrize("precision", [CURRENT])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param(Linear(128, 128), id="Linear"),
+        pytest.param(LayerNormMLP(128, 256), id="LayerNormMLP", marks=pytest.mark.full),
+    ],
+)
+@pytest.mark.parametrize(
+    "backend",
+    [
+        # On a CPU, Inductor takes half a minute and a C++ compiler.
+        pytest.param("aot_eager", marks=pytest.mark.only_on("cpu")),
+        pytest.param("inductor", marks=pytest.mark.only_on("cuda")),
+    ],
+)
+def test_compiled_errs_as_eager_does(
+    target: Target,
+    backend: str,
+    spec: ModuleSpec,
+    precision: Precision,
+    seed: int,
+    expect: Expectations,
+) -> None:
+    """Not bit for bit: a compiler may drop the roundings between the operations that it fuses."""
+    problem = problems.draw(spec, precision.dtype, (256,), Data(input=5, gradient=0.01), seed)
+    eager = problem.settle(target, precision.recipe)
+    torch.compiler.reset()
+    module = target.build(spec, problem.weights)
+    module.compile(backend=backend)
+    compiled = problem.run(target, module, precision.recipe)
+    expect(*judge_module(spec, precision, compiled, problem.solve(Exact()), eager))

@@ -1,0 +1,101 @@
+"""Evaluation, calibration and steps without a layer leave training as it was."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from te_conformance.judge.exactly import all_equal, equal
+from te_conformance.judge.measure import Expectations
+from te_conformance.reference import scaling
+from te_conformance.reference.formats import E4M3
+from te_conformance.spec import CURRENT, DELAYED, Precision
+from te_conformance.targets.base import Target
+from te_conformance.targets.te import TeTarget
+from te_conformance.workloads.rig import Rig, Rigs, Trace
+
+pytestmark = [pytest.mark.state, pytest.mark.uses("Linear")]
+
+LOUD = 6
+"""The batch with the largest values."""
+
+
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+@pytest.mark.parametrize("steps", [1, 2], ids=["next_step", "later_steps"])
+def test_evaluation_does_not_change_training(
+    new_rig: Rigs, precision: Precision, steps: int, expect: Expectations
+) -> None:
+    def last_step(evaluations: int) -> Trace:
+        rig = new_rig()
+        rig.train(range(2))
+        for _ in range(evaluations):
+            rig.evaluate(LOUD)
+        return [rig.step(2 + index) for index in range(steps)][-1]
+
+    expect(*all_equal(last_step(2), last_step(0), "a pass under no_grad is not a training step"))
+
+
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+def test_evaluation_runs_in_fp8_on_the_newest_weights(
+    new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    rig = new_rig()
+    for index in range(3):
+        evaluated = rig.evaluate(index)
+        why = "without dropout, evaluation computes what the next training step does"
+        expect(equal("output", evaluated, rig.step(index)["output"], why))
+
+
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+def test_layers_that_sit_out_steps_come_back_unchanged(
+    target: Target, new_rig: Rigs, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    def after(idle_steps: int) -> Trace:
+        rig, busy = new_rig(), Rig(target, precision, seed + 1)
+        rig.train(range(2))
+        busy.train(range(idle_steps))
+        return rig.step(2)
+
+    expect(*all_equal(after(4), after(0), "a layer that did not run has learnt nothing new"))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("precision", [DELAYED])
+def test_calibration_does_not_quantize(
+    target: TeTarget, new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    assert precision.recipe
+    rig = new_rig()
+    linear, x = rig.model[0], rig.batch(0).x
+    with target.calibrating(precision.recipe):
+        calibrated = linear(x)
+    expect(equal("output", calibrated, linear(x), "calibration runs in high precision"))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("precision", [DELAYED])
+def test_calibration_records_amax(
+    target: TeTarget, new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    assert precision.recipe
+    rig = new_rig()
+    linear, x = rig.model[0], rig.batch(0).x
+    with target.calibrating(precision.recipe):
+        linear(x)
+    recorded = target.scaling_state(linear)["input"].history.max()
+    why = "TE documents calibration as collecting amax while FP8 is off"
+    expect(equal("recorded amax", recorded, torch.tensor(scaling.amax(x)), why))
+
+
+@pytest.mark.parametrize("precision", [DELAYED])
+def test_a_new_margin_takes_effect(
+    new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    assert precision.recipe
+    rig = new_rig()
+    rig.step(0)
+    rig.precision = replace(precision, recipe=replace(precision.recipe, margin=3))
+    rig.step(LOUD)
+    wanted = scaling.scale_for(scaling.amax(rig.batch(LOUD).x), E4M3, margin=3)
+    why = "the recipe of a step decides its scale update"
+    expect(equal("input scale", rig.scales()["0.input scale"], torch.tensor(wanted), why))

@@ -1,0 +1,143 @@
+"""Splitting a step into microbatches, in any order, gives the gradients of its parts."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+from te_conformance.judge.exactly import all_equal
+from te_conformance.judge.gemm import judge_gemm
+from te_conformance.judge.measure import Expectations
+from te_conformance.judge.modules import judge_fp8_linear
+from te_conformance.reference import scaling
+from te_conformance.reference.formats import FORMATS
+from te_conformance.spec import BF16, CURRENT, DELAYED, OPERANDS, Linear, Precision
+from te_conformance.targets.te import TeTarget
+from te_conformance.workloads import problems
+from te_conformance.workloads.problems import Data, Problem
+from te_conformance.workloads.rig import MAGNITUDES, Rig, Rigs, Trace, numbered
+
+pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
+
+LINEAR = Linear(96, 64, bias="off")
+
+
+@pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
+def test_accumulated_gradients_are_the_sum_of_the_separate_ones(
+    new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    separate, total = new_rig(), Trace()
+    for index in range(3):
+        separate.model.zero_grad()
+        separate.run(index)
+        total = {name: total.get(name, 0) + g for name, g in separate.gradients().items()}
+    together = new_rig()
+    for index in range(3):
+        together.run(index)
+    expect(*all_equal(together.gradients(), total, "both add the same tensors in the same order"))
+
+
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+def test_a_later_forward_pass_does_not_reach_an_earlier_backward_pass(
+    new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    def first_of(forwards: list[int]) -> Trace:
+        rig = new_rig()
+        rig.step(0)
+        batches = [rig.batch(index) for index in forwards]
+        outputs = [rig.forward(batch.x) for batch in batches]
+        return rig.backward(batches[0], outputs[0]) | rig.gradients()
+
+    why = "a backward pass uses the operands and scales that its own forward pass saved"
+    expect(*all_equal(first_of([2, 6, 3]), first_of([2]), why))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("precision", [CURRENT])  # A delayed scale moves between microbatches.
+@pytest.mark.parametrize("schedule", ["in_order", "after_evaluation", "recomputed_forwards_first"])
+def test_cached_weights_equal_freshly_cast_ones(
+    target: TeTarget, new_rig: Rigs, precision: Precision, schedule: str, expect: Expectations
+) -> None:
+    def forward(rig: Rig, first: bool | None, x: Tensor) -> Tensor:
+        parts = partial(rig.through_parts, is_first_microbatch=first)
+        with target.autocast(precision.recipe):
+            return target.recompute(parts, x, True) if "recomputed" in schedule else parts(x)
+
+    def step(rig: Rig, index: int, flags: list[bool | None]) -> Trace:
+        if schedule == "after_evaluation":
+            rig.evaluate(index, partial(forward, rig, flags[0]))
+        batches = [rig.batch(index + i) for i in range(len(flags))]
+        outputs = (forward(rig, flag, b.x) for flag, b in zip(flags, batches, strict=True))
+        pairs = zip(batches, list(outputs) if "first" in schedule else outputs, strict=True)
+        results = [rig.backward(batch, y) for batch, y in pairs]
+        return {name: torch.stack([r[name] for r in results]) for name in results[0]} | rig.update()
+
+    def train(flags: list[bool | None]) -> Trace:
+        rig = new_rig()
+        return numbered({index: step(rig, index, flags) for index in range(3)})
+
+    why = "within a step the weights do not change, so neither does their cast"
+    expect(*all_equal(train([True, False, False]), train([None] * 3), why))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("precision", [DELAYED])
+def test_a_cached_weight_keeps_the_scale_that_it_was_cast_with(
+    target: TeTarget, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    module = target.build(LINEAR, microbatch(precision, seed, 0).weights)
+    for index, first in enumerate([True, False, False] * 3):
+        problem = microbatch(precision, seed, index)
+        if first:
+            module.get_parameter("weight").data.copy_(problem.weights["weight"] * 1.5**index)
+        operands = operands_of(target, module, problem, precision)
+        if first:
+            cached = {"weight": operands["weight"]}
+        got = problem.run(target, module, precision.recipe, is_first_microbatch=first)
+        expect(*judge_fp8_linear(got, operands | cached, None, problem.dy))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+def test_fused_accumulation_adds_into_main_grad_in_fp32(
+    target: TeTarget, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    weights = microbatch(precision, seed, 0).weights
+    module = target.build(LINEAR, weights, fuse_wgrad_accumulation=True)
+    main_grad = torch.zeros(LINEAR.out, LINEAR.width, device=target.device)
+    vars(module.get_parameter("weight"))["main_grad"] = main_grad
+    seen = []
+    for index in range(4):
+        problem = microbatch(precision, seed, index, same_magnitude=True)
+        seen.append(operands_of(target, module, problem, precision))
+        with target.autocast(precision.recipe):
+            y = module(problem.x.to(target.device), is_first_microbatch=index == 0)
+        y.backward(problem.dy.to(target.device))
+    x, dy = (torch.cat([operands[name] for operands in seen]) for name in ("input", "gradient"))
+    expect(*judge_gemm("main_grad", main_grad, dy.T, x.T, fast=False))
+
+
+def microbatch(
+    precision: Precision, seed: int, index: int, same_magnitude: bool = False
+) -> Problem:
+    magnitude = 1 if same_magnitude else MAGNITUDES[index % len(MAGNITUDES)]
+    return problems.draw(LINEAR, precision.dtype, (64,), Data(input=magnitude), seed + index)
+
+
+def operands_of(
+    target: TeTarget, module: nn.Module, problem: Problem, precision: Precision
+) -> dict[str, Tensor]:
+    """Quantized with the scales that the module is about to use. Other checks judge those."""
+    recipe, states = precision.recipe, target.scaling_state(module)
+    assert recipe
+    tensors = (problem.x, module.get_parameter("weight").detach().cpu(), problem.dy)
+    operands: dict[str, Tensor] = {}
+    for operand, x in zip(OPERANDS, tensors, strict=True):
+        format = FORMATS[recipe.format_of(operand)]
+        if recipe.scaling == "current":
+            scale = scaling.scale_for(scaling.amax(x), format)
+        else:
+            scale = states[operand].scale.item() if states else 1.0
+        operands[operand] = scaling.quantize(x, format, scale)
+    return operands

@@ -1,0 +1,118 @@
+"""The same work gives the same bits, in the same memory, however often it is done."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+from torch import Tensor
+
+from te_conformance.judge.exactly import all_equal, equal
+from te_conformance.judge.measure import Expectations, Measure
+from te_conformance.machine import memory
+from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, TransformerLayer
+from te_conformance.targets.base import Target
+from te_conformance.targets.te import TeTarget
+from te_conformance.workloads import problems
+from te_conformance.workloads.problems import Data
+from te_conformance.workloads.rig import Rig, Rigs
+
+pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
+
+WHY = "these kernels are deterministic; a difference is a race, stale memory or a faulty card"
+
+
+@pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
+def test_training_repeats_from_a_seed(
+    new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    expect(*all_equal(new_rig().train(range(4)), new_rig().train(range(4)), WHY))
+
+
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+@pytest.mark.parametrize(
+    ("side", "repeats"),
+    [
+        pytest.param(128, 200, marks=pytest.mark.only_on("cpu")),
+        pytest.param(2048, 50, marks=pytest.mark.only_on("cuda")),  # Fills every SM.
+        pytest.param(1024, 2000, marks=[pytest.mark.only_on("cuda"), pytest.mark.full]),
+    ],
+)
+def test_a_linear_gives_the_same_bits_every_time(
+    target: Target, precision: Precision, side: int, repeats: int, seed: int, expect: Expectations
+) -> None:
+    problem = problems.draw(Linear(side, side), precision.dtype, (side,), Data(), seed)
+    module = target.build(problem.spec, problem.weights)
+    problem.run(target, module, precision.recipe)
+    wanted = problem.run(target, module, precision.recipe)
+    for _ in range(repeats):
+        got = problem.run(target, module, precision.recipe)
+        if not all(torch.equal(got[name], wanted[name]) for name in wanted):
+            break
+    expect(*all_equal(got, wanted, WHY))
+
+
+@pytest.mark.parametrize("precision", [BF16, CURRENT])
+@pytest.mark.uses("TransformerLayer")
+def test_a_layer_does_not_read_memory_that_it_never_wrote(
+    target: Target, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    spec = TransformerLayer(128, 256, heads=2, mask="padding_causal")
+    problem = problems.draw(spec, precision.dtype, (64, 4), Data(), seed)
+    wanted = problem.settle(target, precision.recipe)["output"]
+    # The allocator hands these blocks out again.
+    litter = [torch.full((2**n,), torch.nan, device=target.device) for n in [*range(8, 22)] * 4]
+    del litter
+    got = problem.settle(target, precision.recipe)
+    nans = sum(int(tensor.isnan().sum()) for tensor in got.values())
+    expect(equal("output", got["output"], wanted, WHY), Measure("NaNs", nans, WHY, high=0))
+
+
+@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+def test_memory_and_checkpoints_do_not_grow(
+    target: Target, new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    def train_and_evaluate(rig: Rig) -> None:
+        rig.step(0)
+        rig.evaluate(1)
+
+    expect(*growth(target, new_rig, train_and_evaluate))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("precision", [DELAYED])
+def test_memory_and_checkpoints_do_not_grow_under_recompute(
+    target: TeTarget, new_rig: Rigs, precision: Precision, expect: Expectations
+) -> None:
+    def train_and_evaluate(rig: Rig) -> None:
+        def forward(x: Tensor) -> Tensor:
+            with target.autocast(precision.recipe):
+                return target.recompute(rig.model, x, reentrant=True)
+
+        rig.step(0, forward)
+        rig.evaluate(1, forward)
+
+    expect(*growth(target, new_rig, train_and_evaluate))
+
+
+def growth(target: Target, new_rig: Rigs, step: Callable[[Rig], None]) -> list[Measure]:
+    def after(steps: int) -> tuple[int, int]:
+        rigs: list[Rig] = []
+
+        def run() -> None:
+            rigs.append(new_rig())
+            for _ in range(steps):
+                step(rigs[0])
+
+        target.reset()
+        return memory.usage(run, target.device).kept, len(rigs[0].save())
+
+    after(1)  # Workspaces are created once in a process.
+    (memory_early, saved_early), (memory_late, saved_late) = after(3), after(9)
+    why = "nothing that a step allocates outlives the next"
+    pickles = "a checkpoint holds one step's state; its pickles vary by a few bytes"
+    return [
+        Measure("bytes gained in six steps", memory_late - memory_early, why, high=0),
+        Measure(
+            "checkpoint bytes gained in six steps", saved_late - saved_early, pickles, high=512
+        ),
+    ]

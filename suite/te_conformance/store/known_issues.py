@@ -1,0 +1,50 @@
+"""Known faults: which checks they fail, in which releases, and why."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+from pydantic import AfterValidator, Field
+
+from te_conformance.store import files
+from te_conformance.store.files import Strict
+
+Text = Annotated[str, Field(min_length=1)]
+Versions = Annotated[Text, AfterValidator(lambda text: str(SpecifierSet(text)))]
+
+
+class Issue(Strict):
+    check: Text
+    """A check's name with its parameters, where `*` stands for anything."""
+    reason: Text
+    te: Versions | None = None
+    torch: Versions | None = None
+    symptom: str = ""
+    """Text that the failure must contain: any other failure of the check is still one."""
+    link: str | None = None
+
+    def matches(self, name: str) -> bool:
+        """Without brackets, the pattern names a check with all its parameters."""
+        pattern = ".*".join(map(re.escape, re.split(r"\*+", self.check)))
+        return re.fullmatch(pattern + r"(\[.*\])?", name) is not None
+
+    def applies(self, versions: Mapping[str, str | None]) -> bool:
+        """A development build counts as the release that it leads to."""
+        ranges = {"te": self.te, "torch": self.torch}
+        return all(
+            (found := versions[name]) and Version(found).base_version in SpecifierSet(wanted)
+            for name, wanted in ranges.items()
+            if wanted
+        )
+
+
+class KnownIssues(Strict):
+    version: Literal[1]
+    issue: list[Issue] = Field(default_factory=list)
+
+
+def load(path: Path) -> list[Issue]:
+    return files.read(path, KnownIssues, files.parse_toml).issue

@@ -1,0 +1,93 @@
+"""The `torchao` target: somebody else's FP8 linear, so that the checks pass code that is not ours."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from te_conformance.spec import Format, Linear, ModuleSpec, Recipe
+from te_conformance.targets.base import Cast, ScalingState, load_weights
+from te_conformance.targets.scaled_mm.linear import unquantized
+
+
+@cache
+def import_problem() -> str | None:
+    try:
+        import_module("torchao.float8")
+    except Exception as error:  # It fails in many ways beside a torch that it was not made for.
+        return f"torchao does not import: {type(error).__name__}: {error}"
+    return None
+
+
+class TorchaoTarget:
+    name = "torchao"
+    features = frozenset({"Linear", "current"})
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.recipe: Recipe | None = None
+
+    def build(
+        self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
+    ) -> nn.Module:
+        assert isinstance(spec, Linear)
+        return load_weights(_Linear(self, spec, weights["weight"].dtype), weights)
+
+    @contextmanager
+    def autocast(self, recipe: Recipe | None) -> Iterator[None]:
+        outer, self.recipe = self.recipe, recipe
+        try:
+            yield
+        finally:
+            self.recipe = outer
+
+    def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
+        raise NotImplementedError("torchao has no public cast")
+
+    def gemm(
+        self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False
+    ) -> Callable[[], Tensor]:
+        raise NotImplementedError("torchao has no public GEMM")
+
+    def scaling_state(self, module: nn.Module) -> dict[str, ScalingState]:
+        return {}
+
+    def restore(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        module.load_state_dict(state)
+
+    def weight_bytes(self, module: nn.Module) -> int:
+        return sum(parameter.nbytes for parameter in module.parameters())
+
+    def reset(self) -> None:
+        """Current scaling has no state."""
+
+
+class _Linear(nn.Linear):
+    """torchao swaps modules for good, so each recipe gets a twin that shares the parameters."""
+
+    def __init__(self, target: TorchaoTarget, spec: Linear, dtype: torch.dtype) -> None:
+        super().__init__(spec.width, spec.out, spec.bias != "off", target.device, dtype)
+        self.target, self.returns_bias = target, spec.bias == "returned"
+        self.twins = {format: self._twin(format) for format in ("HYBRID", "E4M3")}
+
+    def forward(self, x: Tensor) -> Any:
+        bias = None if self.returns_bias else self.bias
+        recipe = self.target.recipe
+        y = self.twins[recipe.format](x) if recipe else unquantized(x, self.weight, bias)
+        return (y, self.bias) if self.returns_bias else y
+
+    def _twin(self, format: str) -> nn.Module:
+        float8 = import_module("torchao.float8")
+        gradient = torch.float8_e5m2 if format == "HYBRID" else torch.float8_e4m3fn
+        config = float8.Float8LinearConfig(
+            cast_config_grad_output=float8.CastConfig(target_dtype=gradient)
+        )
+        plain = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        plain.weight = self.weight
+        if not self.returns_bias:
+            plain.bias = self.bias
+        return float8.convert_to_float8_training(plain, config=config)

@@ -1,0 +1,96 @@
+"""What each rank does for the distributed checks."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from te_conformance.spec import Linear, Precision
+from te_conformance.targets.base import Target
+from te_conformance.targets.te import TeTarget
+from te_conformance.workloads.problems import Problem
+from te_conformance.workloads.ranks import WORLD
+from te_conformance.workloads.rig import Rig, Rigs, Trace
+
+STEPS = 4
+
+
+def batches(rank: int) -> range:
+    """Each rank has its own, and the largest values move from rank to rank."""
+    return range(rank, WORLD * STEPS, WORLD)
+
+
+def train(target: Target, rank: int, precision: Precision, seed: int) -> Trace:
+    rig = Rig(target, precision, seed)
+    for index in batches(rank):
+        rig.run(index)
+    return rig.scales()
+
+
+def gradients(target: Target, rank: int, precision: Precision, seed: int, ddp: bool) -> Trace:
+    rig = Rig(target, precision, seed)
+    model = DistributedDataParallel(rig.model) if ddp else rig.model
+
+    def forward(x: Tensor) -> Tensor:
+        with target.autocast(precision.recipe):
+            return model(x)
+
+    for index in batches(rank):
+        rig.model.zero_grad()
+        rig.run(index, forward)
+    return rig.gradients()
+
+
+def resume(target: Target, rank: int, precision: Precision, seed: int, interrupt: bool) -> Trace:
+    """Weights stay alike on all ranks, which all load what rank 0 saved."""
+    new_rig = Rigs(target, precision, seed)
+    rig = new_rig()
+    for index in batches(rank)[:2]:
+        rig.run(index)
+        for parameter in rig.model.parameters():
+            distributed.all_reduce(parameter.grad)
+        rig.update()
+    if interrupt:
+        saved = [rig.save()]
+        distributed.broadcast_object_list(saved)
+        rig = new_rig()
+        rig.load(saved[0])
+    return rig.train(batches(rank)[2:])
+
+
+def sharded_linear(
+    target: TeTarget, rank: int, precision: Precision, whole: Problem, mode: str, sequence: bool
+) -> Trace:
+    """This rank's shards of the results."""
+    axes = shard_axes(mode, sequence)
+
+    def shard(name: str, tensor: Tensor) -> Tensor:
+        return tensor if axes[name] is None else tensor.chunk(WORLD, axes[name])[rank].contiguous()
+
+    assert isinstance(whole.spec, Linear)
+    part = replace(whole, x=shard("grad(input)", whole.x), dy=shard("output", whole.dy))
+    module = target.build(
+        whole.spec,
+        {"weight": shard("grad(weight)", whole.weights["weight"])},
+        tp_group=distributed.group.WORLD,
+        tp_size=WORLD,
+        parallel_mode=mode,
+        sequence_parallel=sequence,
+    )
+    return [part.run(target, module, precision.recipe) for _ in range(2)][-1]
+
+
+def shard_axes(mode: str, sequence: bool) -> dict[str, int | None]:
+    """The axis along which each result is split. None: every rank has all of it."""
+    outside = 0 if sequence else None
+    if mode == "column":
+        return {"grad(input)": outside, "grad(weight)": 0, "output": -1}
+    return {"grad(input)": -1, "grad(weight)": 1, "output": outside}
+
+
+def assemble(shards: list[Trace], axes: dict[str, int | None], rank: int) -> Trace:
+    return {
+        name: shards[rank][name] if axis is None else torch.cat([s[name] for s in shards], axis)
+        for name, axis in axes.items()
+    }

@@ -1,0 +1,137 @@
+"""Real processes on torch.distributed: NCCL on GPUs, gloo on CPUs."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+
+import torch
+from torch import Tensor, distributed
+
+from te_conformance.targets.registry import TARGETS
+
+WORLD = 2
+# Starting TE and NCCL can take a minute on a cold file system; the work takes seconds.
+TIMEOUT_SECONDS = 180.0
+
+Work = Callable[..., dict[str, Tensor]]
+"""Called on each rank with the target, the rank and further arguments."""
+
+
+class RankFailure(AssertionError):
+    pass
+
+
+class Ranks:
+    """Starts its processes when first needed, and ends them all as soon as one fails."""
+
+    def __init__(self, device: str, imports: Sequence[str] = ()) -> None:
+        self.device, self.imports = device, imports
+        self.processes: dict[Connection, subprocess.Popen[bytes]] = {}
+
+    def run(
+        self, work: Work, target: str, *args: object, timeout: float = TIMEOUT_SECONDS
+    ) -> list[dict[str, Tensor]]:
+        try:
+            if not self.processes:
+                self._start()
+            for connection in self.processes:
+                with suppress(ConnectionError):  # A dead rank is reported below.
+                    connection.send_bytes(pickle.dumps((work, target, args)))
+            return self._collect(time.monotonic() + timeout, timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for connection, process in self.processes.items():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            connection.close()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes = {}
+
+    def _start(self) -> None:
+        self.folder = tempfile.TemporaryDirectory(prefix="te-conformance-ranks-")
+        environment = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+        environment |= os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        for rank in range(WORLD):
+            ours, theirs = Pipe()
+            arguments = [str(rank), str(theirs.fileno()), self.device, self.folder.name]
+            with theirs, self._log(rank).open("wb") as log:
+                self.processes[ours] = subprocess.Popen(
+                    [sys.executable, "-m", __name__, *arguments, *self.imports],
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+
+    def _collect(self, deadline: float, timeout: float) -> list[dict[str, Tensor]]:
+        waiting = {connection: rank for rank, connection in enumerate(self.processes)}
+        results = {}
+        while waiting:
+            ready = wait(list(waiting), max(0, deadline - time.monotonic()))
+            if not ready:
+                raise self._failure(min(waiting.values()), f"gave no answer in {timeout:g} s")
+            for connection in [c for c in waiting if c in ready]:
+                rank = waiting.pop(connection)
+                try:
+                    results[rank] = pickle.loads(connection.recv_bytes())
+                except (EOFError, ConnectionError):
+                    status = self.processes[connection].wait()
+                    raise self._failure(rank, f"ended with status {status}") from None
+        return [results[rank] for rank in range(WORLD)]
+
+    def _failure(self, rank: int, what: str) -> RankFailure:
+        output = self._log(rank).read_text(errors="replace")[-4000:]
+        return RankFailure(f"rank {rank} {what}\n{output}")
+
+    def _log(self, rank: int) -> Path:
+        return Path(self.folder.name, f"rank{rank}.log")
+
+
+def _serve(rank: int, connection: Connection, device: str, folder: str) -> None:
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device == "cuda" else "gloo"
+    distributed.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=WORLD)
+    while True:
+        work, name, args = pickle.loads(connection.recv_bytes())
+        target = TARGETS[name](torch.device(device))
+        target.reset()
+        results = work(target, rank, *args)
+        connection.send_bytes(pickle.dumps({k: t.detach().cpu() for k, t in results.items()}))
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _rank, _descriptor, _device, _folder, *_imports = sys.argv[1:]
+    threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    try:
+        for _module in _imports:
+            import_module(_module)
+        _serve(int(_rank), Connection(int(_descriptor)), _device, _folder)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # An orderly exit would wait for the other ranks.

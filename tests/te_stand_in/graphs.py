@@ -1,0 +1,68 @@
+"""CUDA graphs on the CPU: the same operations on the same buffers, with no Python in between."""
+
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+class Stream:
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def __getattr__(self, name):
+        """Waiting and recording: a CPU runs everything in order."""
+        return lambda *args: None
+
+
+class Graph:
+    capturing = False
+
+    def __init__(self):
+        self.operations = []
+
+    @contextmanager
+    def capture(self):
+        recorder, Graph.capturing = _Recorder(self.operations), True
+        try:
+            with recorder:
+                yield
+        finally:
+            Graph.capturing = False
+        for buffer, content in reversed(recorder.overwritten):  # A real capture runs nothing.
+            buffer.copy_(content)
+
+    @torch.no_grad()
+    def replay(self):
+        for operation, args, kwargs, outputs in self.operations:
+            results = tree_leaves(operation(*args, **kwargs))
+            for output, result in zip(outputs, results, strict=True):
+                if isinstance(output, torch.Tensor) and result is not output:
+                    output.copy_(result)
+
+    def reset(self):
+        self.operations.clear()
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, operations):
+        super().__init__()
+        self.operations, self.overwritten = operations, []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented  # A quantized tensor turns this into plain operations first.
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("a value was read back while a graph was being captured")
+        kwargs = kwargs or {}
+        if operation._schema.is_mutable and isinstance(args[0], torch.Tensor):
+            self.overwritten.append((args[0].data, args[0].clone()))
+        result = operation(*args, **kwargs)
+        if not operation.is_view:
+            # TE frees a tensor by swapping its data, so the graph holds the buffers themselves.
+            held = tree_map_only(
+                torch.Tensor, lambda t: t.data, (args, kwargs, tree_leaves(result))
+            )
+            self.operations.append((operation, *held))
+        return result
