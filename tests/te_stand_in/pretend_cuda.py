@@ -42,6 +42,9 @@ class PretendCuda:
     def graph(self, graph, pool=None, **options):
         return graph.capture()
 
+    def device(self, device):
+        return nullcontext()
+
     def stream(self, stream):
         return nullcontext()
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -19,6 +20,7 @@ Versions = Annotated[Text, AfterValidator(lambda text: str(SpecifierSet(text)))]
 class Issue(Strict):
     check: Text
     """A check's name with its parameters, where `*` stands for anything."""
+    excluding: Text | None = None
     reason: Text
     te: Versions | None = None
     torch: Versions | None = None
@@ -27,9 +29,7 @@ class Issue(Strict):
     link: str | None = None
 
     def matches(self, name: str) -> bool:
-        """Without brackets, the pattern names a check with all its parameters."""
-        pattern = ".*".join(map(re.escape, re.split(r"\*+", self.check)))
-        return re.fullmatch(pattern + r"(\[.*\])?", name) is not None
+        return _matches(self.check, name) and not _matches(self.excluding or "", name)
 
     def applies(self, versions: Mapping[str, str | None]) -> bool:
         """A development build counts as the release that it leads to."""
@@ -44,6 +44,12 @@ class Issue(Strict):
 class KnownIssues(Strict):
     version: Literal[1]
     issue: list[Issue] = Field(default_factory=list)
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """Brackets are plain text. Without them, a pattern names a check with all its parameters."""
+    glob = re.sub(r"[?[]", r"[\g<0>]", pattern)
+    return fnmatchcase(name, glob) or fnmatchcase(name.partition("[")[0], glob)
 
 
 def load(path: Path) -> list[Issue]:

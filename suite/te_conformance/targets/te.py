@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -161,6 +162,8 @@ class TeTarget:
         return self._region(recipe, enabled=False, calibrating=True)
 
     def recompute(self, forward: Callable[[Tensor], Tensor], x: Tensor, reentrant: bool) -> Tensor:
+        if inspect.ismethod(forward):  # TE 2.1 sets attributes on it.
+            forward = partial(forward)
         return self.te.checkpoint(forward, x, use_reentrant=reentrant)
 
     def graphed(self, module: nn.Module, sample: Tensor, recipe: Recipe) -> nn.Module:

@@ -1,0 +1,77 @@
+"""Plants each fault, one at a time, under an ordinary `pytest -m fp8`, and prints who caught it."""
+
+import argparse
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from faults import gains
+from faults.catalogue import CATALOGUE
+from faults.running import run_checks
+
+# One of each kind that the suite's own tests do not plant.
+QUICK = ["ties_round_away", "history_loses_an_entry", "gradient_history_not_loaded", "ragged_edge"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="ci/faults", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="FAULT", help="default: all")
+    parser.add_argument("--quick", action="store_true", help="a few, for CI")
+    parser.add_argument("--list", action="store_true", help="name the faults and run nothing")
+    parser.add_argument("--thorough", action="store_true", help="go on after a file has failed")
+    parser.add_argument("--gains", action="store_true", help="find the smallest gain errors caught")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in CATALOGUE]:
+        parser.error(f"no such fault: {', '.join(unknown)} (see --list)")
+    faults = [CATALOGUE[name] for name in options.names or (QUICK if options.quick else CATALOGUE)]
+    if options.list:
+        print(*(f"{fault.name} ({fault.place}): {fault.description}" for fault in faults), sep="\n")
+        return 0
+    with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:
+        return smallest_gains(pool) if options.gains else catch(faults, pool, options.thorough)
+
+
+def catch(faults, pool, thorough):
+    def attempt(fault):
+        limit = [] if thorough else ["--maxfail=8"]
+        flag = "1" * thorough
+        return run_checks(fault.target, fault.name, "-m", "fp8", *limit, FAULT_THOROUGH=flag)
+
+    print("| fault | planted in | what goes wrong | caught by |\n|---|---|---|---|", flush=True)
+    missed = []
+    for fault, outcome in zip(faults, pool.map(attempt, faults), strict=True):
+        checks = dict.fromkeys(f"`{name.partition('[')[0]}`" for name in outcome.missed_a_limit)
+        by = ", ".join(checks) if outcome.caught else "**MISSED**"
+        print(f"| `{fault.name}` | {fault.place} | {fault.description} | {by} |", flush=True)
+        if not outcome.caught:
+            missed.append(fault.name)
+            print(outcome.output[-1500:], file=sys.stderr)
+    print(f"\n{len(faults) - len(missed)} of {len(faults)} faults caught", *missed, sep="; missed ")
+    return bool(missed)
+
+
+def smallest_gains(pool):
+    def climb(kernel, place):
+        smallest, left = {}, gains.MODULES[kernel]
+        for size in gains.SIZES:
+            if left := [module for module in left if module not in smallest]:
+                only = " or ".join(f"te-{module}-" for module in left)
+                selection = ("-m", "fp8 and numerics and quantized", "-k", only)
+                outcome = run_checks("te", "gain", *selection, GAIN=f"{kernel},{place},{size}")
+                smallest |= {name.split("-")[1]: size for name in outcome.missed_a_limit}
+        return smallest
+
+    found = {
+        (kernel, place): pool.submit(climb, kernel, place)
+        for kernel in gains.MODULES
+        for place in gains.PLACES
+    }
+    print("| module |", " | ".join(gains.PLACES), "|\n|---|---|---|")
+    for kernel, modules in gains.MODULES.items():
+        for module in modules:
+            sizes = (found[kernel, place].result().get(module) for place in gains.PLACES)
+            print(f"| {module} |", " | ".join(f"{s:.2%}" if s else "missed" for s in sizes), "|")
+    return 0
+
+
+sys.exit(main())
