@@ -112,9 +112,9 @@ def transposed_copy_goes_stale(fill, output, values, quantizer):
         output._transpose.copy_(kept)
 
 
-@kernel("casts:quantize")
+@exported("quantize")
 def cast_ignores_strides(quantize, x, *rest):
-    """The fused bias-gradient cast reads a strided tensor as dense"""
+    """A cast reads a strided tensor as dense"""
     return quantize(dense(x), *rest)
 
 

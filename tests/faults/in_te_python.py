@@ -3,6 +3,7 @@
 import torch
 
 from faults.fault import TE_PYTHON, fault
+from te_stand_in.tensors import dense
 
 _kept = []
 
@@ -46,6 +47,12 @@ def evaluation_stays_bf16(forward, module, *args, **options):
         return forward(module, *args, **options)
     with autocast(enabled=False):
         return forward(module, *args, **options)
+
+
+@te(":LayerNormLinear.forward")
+def input_strides_ignored(forward, module, x, **options):
+    """A strided input reaches the norm kernel, which reads it as dense"""
+    return forward(module, x + (dense(x) - x.detach()), **options)
 
 
 @te(":TransformerLayer.forward")

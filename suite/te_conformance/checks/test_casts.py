@@ -56,6 +56,13 @@ def test_overflow_saturates_and_nan_stays_nan(
     expect(*cast_with_scale(target, matrix(torch.cat([values, -values])), format, 1.0))
 
 
+def test_a_strided_tensor_casts_as_its_values_say(
+    target: Target, format: Format, expect: Expectations
+) -> None:
+    transposed = torch.linspace(-9, 9, 48 * 80).view(48, 80).T
+    expect(*cast_with_scale(target, transposed, format, 7.0))
+
+
 @given(values=VALUES, scale=SCALES)
 def test_any_value_casts_right_at_any_scale(
     target: Target, format: Format, expect: Expectations, values: list[float], scale: float

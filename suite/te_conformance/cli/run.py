@@ -18,7 +18,7 @@ def isolation() -> list[str]:
     """Keeps the working folder's pytest configuration and conftest out."""
     writable = os.access(".", os.W_OK)
     return [
-        f"--config-file={PACKAGE / 'pytest.ini'}",
+        f"--config-file={PACKAGE / 'run.ini'}",
         f"--rootdir={PACKAGE}",
         f"--confcutdir={PACKAGE}",
         *("-p", "te_conformance.plugin"),

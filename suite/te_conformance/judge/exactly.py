@@ -12,7 +12,8 @@ def equal(name: str, got: Tensor, wanted: Tensor, why: str, given: Tensor | None
     """Any NaN equals any NaN and -0 equals 0; otherwise every bit counts."""
     if got.shape != wanted.shape:
         where = f"shape {list(got.shape)} should be {list(wanted.shape)}"
-        return Measure(f"{name}, differing elements", wanted.numel(), why, high=0, where=where)
+        count = max(got.numel(), wanted.numel())
+        return Measure(f"{name}, differing elements", count, why, high=0, where=where)
     got, wanted = got.detach().cpu().double(), wanted.detach().cpu().double()
     differs = (got != wanted) & ~(got.isnan() & wanted.isnan())
     where = ""

@@ -41,6 +41,16 @@ def measure(call: Call, device: torch.device, rounds: Rounds) -> Timing:
         return _on_cuda(call, rounds) if device.type == "cuda" else _on_cpu(call, rounds)
 
 
+def by_triton(call: Call) -> float | None:
+    """A second opinion on a kernel's time, where Triton works."""
+    try:
+        from triton.testing import do_bench
+
+        return do_bench(call, return_mode="median") / 1000
+    except Exception:  # It may be absent, and it needs a C compiler to start.
+        return None
+
+
 def _on_cuda(call: Call, rounds: Rounds) -> Timing:
     cache = torch.empty(L2_FLUSH_BYTES // 4 * rounds.kernel, dtype=torch.int32, device="cuda")
 

@@ -19,6 +19,8 @@ def findings(results: Sequence[TimingResult]) -> list[str]:
         lines += [
             f"{target}: {line}" for line in (*_break_even(own), *_fusion(own), *_weights(own))
         ]
+    if ratios := [result.over_do_bench for result in results if result.over_do_bench]:
+        lines.append(f"kernel times over Triton's do_bench: {min(ratios):.3f} to {max(ratios):.3f}")
     return lines
 
 

@@ -19,6 +19,7 @@ class TimingResult(Strict):
     rate: float | None
     unit: str
     share_of_peak: float | None
+    over_do_bench: float | None
     weight_bytes: int | None
     telemetry: dict[str, Any]
     disturbance: str | None

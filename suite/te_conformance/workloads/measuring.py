@@ -38,6 +38,7 @@ def measure(
     card = Card(gpu.uuid) if gpu else None
     with watching(card) as telemetry:
         timing = timer.measure(job.call, target.device, workload.rounds)
+    triton = timer.by_triton(job.call) if gpu and workload.rounds.kernel else None
     output = job.call().flatten()[-4096:].cpu().double()
     target.reset()
 
@@ -69,6 +70,7 @@ def measure(
         rate=rate,
         unit=workload.unit,
         share_of_peak=rate * 1e12 / peak if rate and peak else None,
+        over_do_bench=run.median_ms / 1000 / triton if triton else None,
         weight_bytes=job.weight_bytes,
         telemetry=telemetry.summary() if gpu else {},
         disturbance=telemetry.disturbance(own_processes),

@@ -1,0 +1,68 @@
+"""Runs the suite as a user does, in a process of its own."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+OUTSIDE_DATA = Path(os.environ.get("TE_CONFORMANCE_DATA", ROOT.parent / "shared" / "data"))
+
+ONE_CHECK = ("-k", "test_fp8_linear and torch-Linear-smallest and delayed")
+
+
+@dataclass
+class Finished:
+    status: int
+    output: str
+    junit: Path | None = None
+
+    def count(self, what):
+        return int(ElementTree.parse(self.junit).find("testsuite").get(what))
+
+
+def outside_data(name):
+    if not (OUTSIDE_DATA / name).exists():
+        pytest.skip(f"{name} is other people's data; set TE_CONFORMANCE_DATA to its folder")
+    return OUTSIDE_DATA / name
+
+
+def environment(folder, **variables):
+    paths = os.pathsep.join(map(str, [folder, ROOT / "suite", ROOT / "tests"]))
+    inherited = {k: v for k, v in os.environ.items() if k != "TE_CONFORMANCE_COMMAND"}
+    return inherited | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "COLUMNS": "200"} | variables
+
+
+def python(folder, *args, cwd=None, **variables):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd or folder,
+        env=environment(folder, **variables),
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    return Finished(done.returncode, done.stdout + done.stderr)
+
+
+def pytest_arguments(folder, *args, plugin=None, cpu=True):
+    """`plugin` is source code. TE is hidden, so that the tests mean the same on every machine."""
+    hide_te = "import sys; sys.modules['transformer_engine'] = None\n"
+    (folder / "planted.py").write_text(hide_te + (plugin or ""))
+    options = ["-pplanted", "-pno:cacheprovider", f"--junitxml={folder / 'junit.xml'}"]
+    return ["-m", "pytest", *options, *["--cpu"] * cpu, *map(str, args)]
+
+
+def run_pytest(folder, *args, plugin=None, cpu=True, **variables):
+    arguments = pytest_arguments(folder, *args, plugin=plugin, cpu=cpu)
+    finished = python(folder, *arguments, cwd=ROOT, **variables)
+    finished.junit = folder / "junit.xml"
+    return finished
+
+
+def command(folder, *args, **variables):
+    return python(folder, "-m", "te_conformance", *args, **variables)

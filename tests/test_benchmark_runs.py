@@ -1,0 +1,177 @@
+"""Saving and comparing, end to end: each hole in pytest-benchmark's own comparison is closed.
+
+The clock is scripted, so that these tests do not depend on how busy the machine is.
+"""
+
+import json
+import shutil
+
+import pytest
+
+from support import ROOT, run_pytest
+
+SPEED = ROOT / "suite/te_conformance/checks/test_speed.py"
+TWO = (SPEED, "--target=torch", "-k", "gemm_fprop")
+FP8 = "torch/gemm_fprop_256x256x512-bf16_delayed_hybrid"
+THROTTLED = """
+from te_conformance.machine.telemetry import Telemetry
+Telemetry.disturbance = lambda *args: "the GPU was throttled (power brake)"
+"""
+NO_WORK = """
+import torch
+torch._scaled_mm = lambda a, b, *_, out_dtype, **__: torch.zeros(len(a), 512, dtype=out_dtype)
+"""
+
+
+def taking(ms):
+    return f"""
+from te_conformance.machine import timer
+timer.measure = lambda *args: timer.Timing([{ms} / 1000] * 20)
+"""
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    run = run_pytest(folder, *TWO, "--save-baseline", f"--baselines={folder}", plugin=taking(1))
+    assert run.status == 0, run.output
+    [path] = folder.glob("*.json")
+    return path
+
+
+@pytest.fixture
+def baseline(saved, tmp_path):
+    return tmp_path / shutil.copy(saved, tmp_path)
+
+
+@pytest.fixture
+def run(tmp_path):
+    def with_baselines(*args, ms=1, plugin=""):
+        return run_pytest(
+            tmp_path, *TWO, f"--baselines={tmp_path}", *args, plugin=taking(ms) + plugin
+        )
+
+    return with_baselines
+
+
+def edit(path, change):
+    data = json.loads(path.read_text())
+    change(data["benchmarks"])
+    path.write_text(json.dumps(data))
+
+
+def test_a_cpus_baseline_is_named_as_one(saved):
+    assert saved.name.startswith("cpu-")
+
+
+def test_same_passes_and_pytest_benchmark_gets_the_samples(baseline, run, tmp_path):
+    edit(baseline, lambda entries: entries[FP8]["conditions"]["stack"].update(torch="2.0"))
+    done = run(
+        "--benchmark-compare", "--require=baseline", f"--benchmark-json={tmp_path}/out", ms=1.1
+    )
+    assert (done.status, "speed: 2 same" in done.output) == (0, True)
+    assert "changed since the baseline: torch 2.0 -> " in done.output
+    stats = json.loads((tmp_path / "out").read_text())["benchmarks"][0]["stats"]
+    assert (stats["rounds"], stats["median"]) == (20, pytest.approx(0.0011))
+
+
+def test_slower_is_an_ordinary_failure_without_a_gate_flag(baseline, run):
+    done = run("--benchmark-compare", ms=3)
+    assert (done.status, done.count("failures")) == (1, 2)
+    assert "slower: time over the baseline's 1 ms: got 3" in done.output
+
+
+def test_a_smaller_slowdown_is_confirmed_in_a_fresh_process(baseline, run):
+    done = run("--benchmark-compare", "-k", "gemm_fprop and delayed", ms=2)
+    assert (done.status, "measured in 2 processes" in done.output) == (1, True)
+
+
+def test_compare_fail_sets_the_threshold(baseline, run):
+    assert run("--benchmark-compare", "--benchmark-compare-fail=median:400%", ms=2).status == 0
+
+
+def test_memory_growth_fails(baseline, run):
+    edit(baseline, lambda entries: entries[FP8].update(peak_memory_bytes=1000))
+    done = run("--benchmark-compare")
+    assert (done.count("failures"), "peak memory in MiB: got" in done.output) == (1, True)
+
+
+def test_a_kernel_that_does_nothing_fails_and_is_not_saved(baseline, run):
+    before = baseline.read_text()
+    done = run("--save-baseline", ms=0.1, plugin=NO_WORK)
+    assert (done.status, done.count("failures")) == (1, 1)
+    assert "baseline not saved: the run did not pass" in done.output
+    assert baseline.read_text() == before
+
+
+def test_a_rate_beyond_the_peak_fails(tmp_path):
+    on_an_h100 = (
+        "import machines; machines.pretend('H100')\n"
+        "from te_conformance.machine import telemetry, timer\n"
+        "telemetry.Card.max_sm_clock_mhz = lambda card: 1980\n"
+        "timer.by_triton = lambda call: None\n"
+    )
+    selection = (SPEED, "--target=torch", "-k", "sweep_512 and delayed")
+    done = run_pytest(tmp_path, *selection, plugin=on_an_h100 + taking(0.0002))
+    assert (done.status, "share of the card's dense peak: got 1.88" in done.output) == (1, True)
+
+
+def test_a_throttled_run_is_inconclusive_and_not_saved(baseline, run):
+    done = run("--benchmark-compare", ms=3, plugin=THROTTLED)
+    assert (done.status, "inconclusive (2): the GPU was throttled" in done.output) == (0, True)
+    required = run("--benchmark-compare", "--require=baseline", ms=3, plugin=THROTTLED)
+    assert (required.status, "nothing could be judged" in required.output) == (1, True)
+    saving = run("--save-baseline", plugin=THROTTLED)
+    assert (saving.status, "not saved: the GPU was throttled" in saving.output) == (1, True)
+
+
+def test_another_cards_file_is_never_used(baseline, run):
+    baseline.rename(baseline.with_name("nvidia-l4-58sm.json"))
+    done = run("--benchmark-compare", "--benchmark-compare-fail=median:10%", ms=3)
+    assert (done.status, "no baseline, so nothing was judged" in done.output) == (0, True)
+    required = run("--benchmark-compare", "--require=baseline")
+    assert (required.status, "--require baseline: there is no cpu-" in required.output) == (4, True)
+
+
+def test_a_renamed_benchmark_is_named_and_fails_when_required(baseline, run):
+    edit(baseline, lambda entries: entries.update({"torch/old-bf16": entries.pop(FP8)}))
+    done = run("--benchmark-compare", "--require=baseline")
+    assert done.status == 1
+    assert f"no baseline for: {FP8}" in done.output
+    assert "vanished or renamed since the baseline: torch/old-bf16" in done.output
+
+
+def test_other_selections_levels_and_targets_have_not_vanished(baseline, run):
+    others = ["torch/sweep_64-bf16", "torch/Linear_128-bf16_current_hybrid", "te/anything"]
+    edit(baseline, lambda entries: entries.update(dict.fromkeys(others, entries[FP8])))
+    assert run("--benchmark-compare", "--require=baseline").status == 0
+
+
+def test_a_corrupt_file_stops_the_run_even_with_warnings_as_errors(baseline, run):
+    baseline.write_text("{")
+    done = run("--benchmark-compare", "-Werror")
+    assert (done.status, f"unusable baseline {baseline}" in done.output) == (4, True)
+    assert "collected" not in done.output
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--benchmark-disable"], "nothing is timed"),
+        (["-n1"], "nothing is timed"),
+        (["--benchmark-compare-fail=median:5%", "--benchmark-compare-fail=min:9%"], "given twice"),
+        (["--benchmark-compare-fail=median:7.5%"], "Could not parse value"),
+        (["--benchmark-compare-fail=mean:5%"], "compared by median"),
+        (["suite"], "took the path suite for a run id"),
+    ],
+)
+def test_traps_are_refused(baseline, run, args, message):
+    done = run("--benchmark-compare", *args)
+    assert (done.status, message in done.output) == (4, True)
+
+
+def test_saving_and_comparing_by_id_stay_pytest_benchmarks(run, tmp_path):
+    storage = f"--benchmark-storage={tmp_path}/theirs"
+    assert run(storage, "--benchmark-save=first").status == 0
+    gate = ("--benchmark-compare=0001", "--benchmark-compare-fail=median:10%")
+    assert "Performance has regressed" in run(storage, *gate, ms=2).output

@@ -1,0 +1,99 @@
+"""Known faults are shown, are strict, and hide nothing else."""
+
+import pytest
+
+from support import ONE_CHECK, run_pytest
+from te_conformance.store import known_issues
+from te_conformance.store.files import BadFile
+from te_conformance.store.known_issues import Issue
+
+FILE = """version = 1
+[[issue]]
+check = "test_fp8_linear*[torch-Linear-smallest-*]"
+torch = ">=2.7"
+reason = "our cuBLAS is patched"
+link = "https://example.org/1"
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def with_file(text, *args):
+        (tmp_path / "known.toml").write_text(text)
+        option = f"--known-issues={tmp_path}/known.toml"
+        return run_pytest(tmp_path, *ONE_CHECK, option, *args, FAULT="scale_ignored")
+
+    return with_file
+
+
+def test_a_known_fault_is_named_and_a_stale_pattern_reported(run):
+    stale = '[[issue]]\ncheck = "test_gone"\nreason = "old"\n'
+    done = run(FILE + stale, "-pfaults.plugin", "-k", "torch-Linear-smallest")
+    assert done.status == 0
+    assert (
+        "known fault (2): our cuBLAS is patched (torch >=2.7, https://example.org/1)" in done.output
+    )
+    assert "known issue matches no check: test_gone" in done.output
+
+
+def test_a_fixed_fault_is_noticed(run):
+    done = run(FILE)
+    assert (done.status, "XPASS(strict)" in done.output) == (1, True)
+
+
+def test_another_symptom_is_still_a_failure(run):
+    assert run(FILE + 'symptom = "KeyError"', "-pfaults.plugin").status == 1
+
+
+def test_a_bad_file_stops_the_run(run):
+    done = run(FILE.replace("reason", "raeson"))
+    assert (done.status, "known.toml: issue > 0 > reason: Field required" in done.output) == (
+        4,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("versions", "te", "applies"),
+    [
+        ("<2.19", "2.18.0", True),
+        ("<2.19", "2.19.0.dev0+abc", False),
+        (">=2.19", "2.19.0.dev0+abc", True),
+        (">=2.19", None, False),
+    ],
+)
+def test_version_ranges(versions, te, applies):
+    assert Issue(check="x", reason="y", te=versions).applies({"te": te, "torch": "2.7"}) == applies
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [
+        ("test_a", True),
+        ("test_a[te-*]", True),
+        ("*bf16*", True),
+        ("test_a[torch-*]", False),
+        ("test", False),
+    ],
+)
+def test_patterns(pattern, matches):
+    assert Issue(check=pattern, reason="y").matches("test_a[te-bf16]") == matches
+
+
+def test_a_file_saved_on_windows_loads(tmp_path):
+    (tmp_path / "known.toml").write_bytes(FILE.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert known_issues.load(tmp_path / "known.toml")[0].reason == "our cuBLAS is patched"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (FILE.replace(">=2.7", "2.7 to 2.9"), "Invalid specifier"),
+        ("version = 2", "upgrade"),
+        ("[", "parsed"),
+    ],
+)
+def test_bad_files_name_their_cause(tmp_path, text, cause):
+    (tmp_path / "known.toml").write_text(text)
+    with pytest.raises(BadFile, match=cause):
+        known_issues.load(tmp_path / "known.toml")
