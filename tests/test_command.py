@@ -49,4 +49,4 @@ def test_installing_adds_no_pytest_plugin():
 def test_only_the_te_target_imports_te():
     imports = re.compile(r"""(import |from |import_module\(f?")transformer_engine""")
     sources = (ROOT / "suite").rglob("*.py")
-    assert [path.name for path in sources if imports.search(path.read_text())] == ["te.py"]
+    assert {path.parent.name for path in sources if imports.search(path.read_text())} == {"te"}

@@ -99,12 +99,12 @@ def test_a_mig_slice_asks_its_board_for_power_and_itself_for_processes(monkeypat
 
 
 @pytest.mark.parametrize(
-    ("name", "mhz", "fp8", "data_sheet"),
-    [("H100", 1830, True, 1979e12), ("A100", 1410, False, 312e12), ("L4", 2040, True, 242e12)],
+    ("name", "mhz", "bits", "data_sheet"),
+    [("H100", 1830, 8, 1979e12), ("A100", 1410, 16, 312e12), ("L4", 2040, 8, 242e12)],
 )
-def test_peaks_reproduce_the_data_sheets(name, mhz, fp8, data_sheet):
-    assert dense_peak(MACHINES[name].gpu, mhz, fp8) == pytest.approx(data_sheet, rel=0.005)
-    assert dense_peak(MACHINES[name].gpu, None, fp8) is None
+def test_peaks_reproduce_the_data_sheets(name, mhz, bits, data_sheet):
+    assert dense_peak(MACHINES[name].gpu, mhz, bits) == pytest.approx(data_sheet, rel=0.005)
+    assert dense_peak(MACHINES[name].gpu, None, bits) is None
 
 
 @pytest.mark.parametrize(("kernel", "rounds"), [(True, 50), (False, 30)])

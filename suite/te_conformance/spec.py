@@ -12,21 +12,29 @@ Format = Literal["E4M3", "E5M2"]
 Operand = Literal["input", "weight", "gradient"]
 Bias = Literal["on", "off", "returned"]
 NormKind = Literal["LayerNorm", "RMSNorm"]
+Mask = Literal["causal", "no_mask", "padding", "padding_causal"]
 Shapes = dict[str, tuple[int, ...]]
 
 OPERANDS: tuple[Operand, ...] = ("input", "weight", "gradient")
 NORM_EPS = 1e-5
+BLOCK_RECIPES = ("block_scaling", "mxfp8", "nvfp4")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How GEMM operands are cast to FP8. The last three fields are delayed scaling's."""
+    """How GEMM operands are quantized. Margin, history and algorithm are delayed scaling's."""
 
-    scaling: Literal["delayed", "current"]
+    scaling: Literal["delayed", "current", "block_scaling", "mxfp8", "nvfp4"]
     format: Literal["HYBRID", "E4M3", "E5M2"] = "HYBRID"
     margin: int = 0
     history: int = 16
     amax_algo: Literal["max", "most_recent"] = "max"
+    attention: bool = False
+    """Whether attention itself runs in FP8 too."""
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.scaling in BLOCK_RECIPES
 
     def format_of(self, operand: Operand) -> Format:
         if self.format == "HYBRID":
@@ -34,7 +42,10 @@ class Recipe:
         return self.format
 
     def __str__(self) -> str:
+        if self.scaling == "nvfp4":  # Its format is that of the scales.
+            return self.scaling
         unusual = {
+            "attention": self.attention,
             f"margin{self.margin}": self.margin != Recipe.margin,
             f"history{self.history}": self.history != Recipe.history,
             self.amax_algo: self.amax_algo != Recipe.amax_algo,
@@ -59,6 +70,10 @@ BF16 = Precision(torch.bfloat16)
 FP16 = Precision(torch.float16)
 DELAYED = Precision(torch.bfloat16, Recipe("delayed"))
 CURRENT = Precision(torch.bfloat16, Recipe("current"))
+BLOCK_SCALING = Precision(torch.bfloat16, Recipe("block_scaling", "E4M3"))
+MXFP8 = Precision(torch.bfloat16, Recipe("mxfp8", "E4M3"))
+NVFP4 = Precision(torch.bfloat16, Recipe("nvfp4", "E4M3"))
+IN_BLOCKS = [BLOCK_SCALING, MXFP8, NVFP4]
 
 
 @dataclass(frozen=True)
@@ -127,7 +142,7 @@ class TransformerLayer:
     norm: NormKind = "LayerNorm"
     zero_centered_gamma: bool = False
     activation: str = "gelu"
-    mask: Literal["causal", "no_mask", "padding", "padding_causal"] = "causal"
+    mask: Mask = "causal"
     layout: Literal["sbhd", "bshd"] = "sbhd"
 
     @property
@@ -144,7 +159,52 @@ class TransformerLayer:
         return shapes | {f"layernorm_mlp.{name}": s for name, s in self.mlp.parameters().items()}
 
 
-ModuleSpec = Norm | Linear | LayerNormLinear | LayerNormMLP | TransformerLayer
+@dataclass(frozen=True)
+class GroupedLinear:
+    """One Linear for each group of consecutive rows."""
+
+    width: int
+    out: int
+    rows: tuple[int, ...]
+    bias: Literal["on", "off"] = "on"
+
+    def parameters(self) -> Shapes:
+        shapes = _affine("", self.width, self.out, self.bias).items()
+        return {f"{name}{i}": shape for i in range(len(self.rows)) for name, shape in shapes}
+
+
+@dataclass(frozen=True)
+class Attention:
+    """DotProductAttention. Its input holds queries, keys and values side by side."""
+
+    heads: int
+    kv_heads: int
+    channels: int
+    mask: Mask = "causal"
+    window: int | None = None
+    """How many earlier keys a query sees."""
+    layout: Literal["sbhd", "bshd"] = "sbhd"
+    backend: Literal["default", "flash", "fused", "unfused"] = "default"
+
+    @property
+    def parts(self) -> dict[str, int]:
+        keys = self.kv_heads * self.channels
+        return {"query": self.out, "key": keys, "value": keys}
+
+    @property
+    def width(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def out(self) -> int:
+        return self.heads * self.channels
+
+    def parameters(self) -> Shapes:
+        return {}
+
+
+Attending = TransformerLayer | Attention
+ModuleSpec = Norm | Linear | LayerNormLinear | LayerNormMLP | GroupedLinear | Attending
 
 
 def _norm(prefix: str, width: int, kind: NormKind) -> Shapes:

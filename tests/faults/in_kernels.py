@@ -145,6 +145,23 @@ def main_grad_overwritten(gemm, *args, **options):
     return gemm(*args[:14], False, *args[15:], **options)
 
 
+@exported("te_general_grouped_gemm")
+def empty_group_gradient_not_zeroed(gemm, A, transa, B, transb, D, dtype, sizes, *rest):
+    """The weight gradient of an empty group keeps what was in its memory"""
+    biases = gemm(A, transa, B, transb, D, dtype, sizes, *rest)
+    for gradient, size in zip(D, sizes, strict=False):
+        if transb and size == 0:
+            gradient.fill_(1e-3)
+    return biases
+
+
+@exported("te_general_grouped_gemm")
+def groups_shift_after_an_empty_one(gemm, A, transa, B, transb, D, dtype, sizes, *rest):
+    """The group after an empty one is multiplied by the empty one's weight"""
+    weights = [A[i - 1] if transa and i and sizes[i - 1] == 0 else a for i, a in enumerate(A)]
+    return gemm(weights, transa, B, transb, D, dtype, sizes, *rest)
+
+
 @kernel("norms:inverse_spread")
 def wrong_epsilon(inverse_spread, centered, eps):
     """Norms use an epsilon of 1e-6"""

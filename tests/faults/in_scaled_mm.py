@@ -72,6 +72,15 @@ def rare_bit_flip(mm, *operands, **options):
 
 
 @gemm_fault
+def bit_flip_under_load(mm, a, *operands, **options):
+    """After 40 large GEMMs in a row, one result has one middle bit flipped"""
+    result = mm(a, *operands, **options)
+    if a.shape == (256, 2048) and next(_calls) == 40:
+        result.view(torch.int32)[200, 77] ^= 1 << 9
+    return result
+
+
+@gemm_fault
 def ragged_edge(mm, *operands, **options):
     """Columns past the last whole 64-wide tile are 3% too small"""
     result = mm(*operands, **options)

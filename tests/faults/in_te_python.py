@@ -76,6 +76,30 @@ def padding_mask_ignored(forward, module, x, attention_mask=None):
     return forward(module, x, None if attention_mask is None else attention_mask & False)
 
 
+@te(".attention.dot_product_attention.utils:get_full_mask")
+def window_one_key_short(full_mask, *args, window_size=None, **options):
+    """A sliding window is one key too short"""
+    if window_size and window_size[0] > 0:
+        window_size = (window_size[0] - 1, window_size[1])
+    return full_mask(*args, window_size=window_size, **options)
+
+
+@te(":DotProductAttention.forward")
+def wrong_key_head(forward, module, query, key, value, *args, **options):
+    """With grouped queries, each query head attends with another group's keys"""
+    key = key.flip(-2) if key.shape[-2] < query.shape[-2] else key
+    return forward(module, query, key, value, *args, **options)
+
+
+@te(":DotProductAttention.forward")
+def fp8_attention_stays_bf16(forward, module, *args, **options):
+    """`fp8_dpa=True` has no effect"""
+    from transformer_engine.pytorch import autocast
+
+    with autocast(enabled=False):
+        return forward(module, *args, **options)
+
+
 @te(".quantization:get_fp8_te_dtype")
 def gradients_in_e4m3(dtype_of, recipe, fprop_tensor=True):
     """HYBRID casts gradients to E4M3"""

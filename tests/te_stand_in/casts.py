@@ -8,6 +8,7 @@ from importlib import import_module
 import torch
 from torch.distributed import ReduceOp
 
+from te_stand_in import blocks
 from te_stand_in.tensors import last_axis_first, rows, torch_dtype
 
 FLOAT_MAX = torch.finfo(torch.float32).max
@@ -18,7 +19,7 @@ def is_delayed(quantizer):
 
 
 def is_quantized(x):
-    return hasattr(x, "_scale_inv")
+    return hasattr(x, "_scale_inv") or blocks.is_blocked(x)
 
 
 def amax_of(x):
@@ -68,9 +69,11 @@ def quantize(x, quantizer, output=None, noop=None):
 
 
 def emit(values, quantizer, dtype, output=None):
-    """A kernel's result. Under delayed scaling it goes from FP32 to FP8 with no rounding between."""
+    """A kernel's result. Under delayed scaling it goes straight from FP32 to FP8."""
     if quantizer is None:
         return values.to(dtype) if output is None else output.copy_(values)
+    if blocks.handles(quantizer):
+        return blocks.quantize(values.to(dtype), quantizer, output)
     if output is None:
         output = create_empty_quantized_tensor(quantizer, values.shape, dtype)
     _fill(output, values if is_delayed(quantizer) else values.to(dtype), quantizer)
@@ -118,6 +121,8 @@ def stored_values(x, columnwise):
 
 
 def dequantize(x, dtype):
+    if blocks.is_blocked(x):
+        return blocks.dequantize(x, columnwise=False).view(x.size()).to(torch_dtype(dtype))
     values = stored_values(x, columnwise=x._data is None).float() * x._scale_inv.reshape(())
     return values.to(torch_dtype(dtype))
 
@@ -132,6 +137,14 @@ def column_sums(x, dtype):
 
 def bgrad_quantize(gradient, quantizer):
     return [column_sums(gradient, gradient.dtype), quantize(gradient, quantizer)]
+
+
+def split_quantize(x, sizes, quantizers, **options):
+    return [quantize(part, q) for part, q in zip(x.split(list(sizes)), quantizers, strict=True)]
+
+
+def fused_multi_quantize(parts, outputs, quantizers, dtype):
+    return [quantize(part, q) for part, q in zip(parts, quantizers, strict=True)]
 
 
 def update(history, scale, reduced, algo, top):
@@ -159,6 +172,8 @@ KERNELS = {
         dequantize,
         fp8_transpose,
         bgrad_quantize,
+        split_quantize,
+        fused_multi_quantize,
         fused_amax_and_scale_update_after_reduction,
     )
 }

@@ -2,7 +2,7 @@
 
 import torch
 
-from te_stand_in import casts
+from te_stand_in import blocks, casts
 from te_stand_in.tensors import dense, rows, torch_dtype
 
 
@@ -27,6 +27,8 @@ def _tf32(x):
 
 
 def product(A, transa, B, transb, fast):
+    if blocks.is_blocked(A):
+        return blocks.dequantize(B, transb) @ blocks.dequantize(A, not transa).T
     (left, left_scale), (right, right_scale) = _operand(B, transb), _operand(A, not transa)
     if casts.is_quantized(A) != casts.is_quantized(B):
         raise RuntimeError("one GEMM operand is quantized and the other is not")
@@ -49,7 +51,7 @@ def generic_gemm(
     dtype = torch_dtype(out_dtype) if out_dtype is not None else (A if D is None else D).dtype
     result = product(A, transa, B, transb, fast=not use_split_accumulator) * alpha
     if not transb:
-        result = result.view(*B.size()[:-1], -1).clone()
+        result = result.view(*B.size()[:-1], result.shape[-1]).clone()
     if accumulate:
         result += D.float() * (1.0 if beta is None else beta)
     has_bias, bias_gradient = bias is not None and bias.numel() > 0, None
@@ -60,4 +62,19 @@ def generic_gemm(
     return [casts.emit(result, quantizer, dtype, D), bias_gradient, None, extra_output]
 
 
-KERNELS = {"generic_gemm": generic_gemm}
+def te_general_grouped_gemm(
+    A, transa, B, transb, D, dtype, sizes, biases, bias_type, single_output, gelu_in, grad,
+    workspaces, workspace_size, accumulate, use_split_accumulator, sm_count,
+):  # fmt: skip
+    outputs = rows(D[0]).split(list(sizes)) if single_output else D
+    for a, b, out, bias in zip(A, B, outputs, biases, strict=True):
+        result = product(a, transa, b, transb, fast=not use_split_accumulator)
+        if bias.numel() and grad:
+            bias.copy_(casts.column_sums(dense(b), bias.dtype))
+        elif bias.numel():
+            result += bias.float()
+        out.copy_(result + out if accumulate else result)
+    return biases
+
+
+KERNELS = {kernel.__name__: kernel for kernel in (generic_gemm, te_general_grouped_gemm)}

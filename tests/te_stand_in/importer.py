@@ -11,6 +11,9 @@ from te_stand_in.pretend_cuda import PretendCuda
 _REPLACED_FUNCTIONS = {
     "load_framework_extension": "None",
     "_load_library": "None",
+    # Hopper's memory layouts, with Blackwell's recipes.
+    "check_mxfp8_support": "(True, '')",
+    "check_nvfp4_support": "(True, '')",
     "graph_pool_handle": "None",
     "graph_safe_rng_available": "False",
     "_get_cuda_rng_state": "torch.get_rng_state()",

@@ -12,6 +12,7 @@ os.environ.update(
     NVTE_TORCH_COMPILE="0",
     NVTE_FUSED_ATTN="0",
     NVTE_FLASH_ATTN="0",
+    NVTE_UnfusedDPA_Emulate_FP8="1",
 )
 _sources = Path(importlib.util.find_spec("transformer_engine").origin).parent
 sys.modules[extension.NAME] = extension.create(_sources)

@@ -19,7 +19,7 @@ def torch_dtype(te_dtype):
 
 
 def rows(x):
-    return x.reshape(-1, x.shape[-1])
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def dense(x):

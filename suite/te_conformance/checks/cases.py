@@ -11,6 +11,9 @@ from te_conformance.spec import (
     DELAYED,
     FP16,
     FP32,
+    IN_BLOCKS,
+    Attention,
+    GroupedLinear,
     LayerNormLinear,
     LayerNormMLP,
     Linear,
@@ -132,6 +135,37 @@ FUSED = [
 ]
 
 
+_grouped = GroupedLinear(128, 192, rows=(96, 0, 16, 208))
+GROUPED = [
+    Case("plain", _grouped, Data(blocks=True), tokens=(320,)),
+    Case("empty_ends", replace(_grouped, rows=(0, 256, 0), bias="off"), tokens=(256,)),
+]
+
+_attention = Attention(heads=4, kv_heads=4, channels=64)
+ATTENTION = [
+    Case("plain", _attention),
+    Case("no_mask", replace(_attention, mask="no_mask", layout="bshd"), tokens=(4, 64)),
+    Case("padding", replace(_attention, mask="padding")),
+    Case("padding_causal", replace(_attention, mask="padding_causal")),
+    Case("window", replace(_attention, window=3)),
+    Case("grouped_queries", replace(_attention, kv_heads=2)),
+    Case("long", Attention(4, 1, 128, window=1024), tokens=(2048, 1), full_only=True),
+]
+
+# Every block recipe takes multiples of 128.
+IN_WHOLE_BLOCKS = [
+    Case("plain", _linear, Data(blocks=True)),
+    Case("large", _linear, replace(LARGE, blocks=True)),
+    Case("tiny", replace(_linear, bias="off"), replace(TINY, weight=1e-3)),
+    Case("llm", Linear(2048, 2048), Data(blocks=True), tokens=(512, 2), full_only=True),
+    Case("plain", _normed),
+    Case("plain", _mlp),
+    Case("plain", _layer),
+    Case("plain", replace(_grouped, rows=(128, 0, 256)), Data(blocks=True), tokens=(384,)),
+]
+PARTIAL_BLOCKS = Case("partial_blocks", Linear(160, 96), Data(blocks=True), tokens=(224,))
+
+
 def cross(cases: list[Case], precisions: list[Precision]) -> list[object]:
     """At `quick`, plain cases meet every precision and the others the commonest ones."""
     crossed: list[object] = []
@@ -140,7 +174,8 @@ def cross(cases: list[Case], precisions: list[Precision]) -> list[object]:
             if precision.dtype == torch.float16 and not _fits_fp16(case.data):
                 continue
             plain = case.label == "plain"
-            quick = plain or (precision in (FP32, BF16, DELAYED, CURRENT) and not case.full_only)
+            common = precision in (FP32, BF16, DELAYED, CURRENT, *IN_BLOCKS)
+            quick = plain or (common and not case.full_only)
             marks = [pytest.mark.full] * (not quick) + [pytest.mark.fp8] * (precision == BF16)
             crossed.append(pytest.param(case, precision, marks=marks))
     return crossed

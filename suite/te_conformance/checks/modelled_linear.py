@@ -38,7 +38,7 @@ class ModelledLinear:
     def step(
         layers: Sequence["ModelledLinear"], which: Sequence[int], x: float, dy: float | None
     ) -> list[Measure]:
-        """Runs some layers in one FP8 region on tensors of these magnitudes, and judges them all."""
+        """Runs some layers in one FP8 region at these magnitudes, and judges all of them."""
         target, recipe = layers[0].target, layers[0].recipe
         running = [layers[index] for index in which]
         inputs = [layer._draw(TOKENS, SPEC.width, x).requires_grad_() for layer in running]

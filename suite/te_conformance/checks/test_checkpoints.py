@@ -3,7 +3,7 @@
 import pytest
 
 from te_conformance.judge.exactly import all_equal
-from te_conformance.judge.measure import Expectations
+from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.spec import BF16, CURRENT, DELAYED, Precision
 from te_conformance.workloads.rig import Rigs
 
@@ -32,6 +32,7 @@ def test_scales_and_history_survive_a_checkpoint(
     trained = new_rig()
     trained.train(range(4))
     wanted = trained.scales()
+    expect(Measure("scales and histories", len(wanted), "FP8 has run", low=1, best=len(wanted)))
     if evaluated:
         trained.evaluate(0, trained.through_parts)
     saved, loaded = trained.save(), new_rig()

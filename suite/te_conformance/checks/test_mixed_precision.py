@@ -73,7 +73,8 @@ def test_loss_scaling_skips_an_overflow_and_recovers(
 ) -> None:
     problem = problems.draw(LINEAR, precision.dtype, (128,), Data(), seed)
     module = Mastered(target, problem)
-    weight, x, dy = module.inner.weight, problem.x.to(target.device), problem.dy.to(target.device)
+    weight = module.inner.get_parameter("weight")
+    x, dy = problem.x.to(target.device), problem.dy.to(target.device)
     optimizer = torch.optim.SGD(module.parameters(), lr=1e-7)
     scaler = torch.amp.GradScaler(target.device.type, init_scale=2.0**18)
 

@@ -2,18 +2,26 @@
 
 import pytest
 
-from te_conformance.checks.cases import FP8, FUSED, LINEAR, NORMS, UNQUANTIZED, Case, cross
+from te_conformance.checks import cases
+from te_conformance.checks.cases import FP8, FUSED, GROUPED, LINEAR, NORMS, UNQUANTIZED, Case, cross
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.judge.modules import judge_fp8_linear, judge_module
 from te_conformance.reference.arithmetic import Exact, Ideal
-from te_conformance.spec import DELAYED, Precision
+from te_conformance.spec import BLOCK_SCALING, DELAYED, IN_BLOCKS, MXFP8, NVFP4, Linear, Precision
 from te_conformance.targets.base import Target
 from te_conformance.workloads.problems import Problem, Results
 
 pytestmark = pytest.mark.numerics
 
+BLOCK_DEEPER = [case for case in cases.IN_WHOLE_BLOCKS if not isinstance(case.spec, Linear)]
+# NVFP4 rounds gradients at random, so even its Linear is judged statistically.
+BLOCK_LINEAR = [case for case in cases.IN_WHOLE_BLOCKS if case not in BLOCK_DEEPER]
+BLOCK_LINEAR.append(cases.PARTIAL_BLOCKS)
 
-@pytest.mark.parametrize(("case", "precision"), cross(LINEAR + NORMS + FUSED, UNQUANTIZED))
+
+@pytest.mark.parametrize(
+    ("case", "precision"), cross(LINEAR + NORMS + FUSED + GROUPED, UNQUANTIZED)
+)
 def test_module_is_exact_but_for_rounding(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
@@ -21,21 +29,21 @@ def test_module_is_exact_but_for_rounding(
     expect(*against_references(problem, precision, problem.settle(target, precision.recipe)))
 
 
-@pytest.mark.parametrize(("case", "precision"), cross(LINEAR, FP8))
+@pytest.mark.parametrize(
+    ("case", "precision"), cross(LINEAR, FP8) + cross(BLOCK_LINEAR, [BLOCK_SCALING, MXFP8])
+)
 def test_fp8_linear_multiplies_the_operands_of_its_recipe(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    problem, ideal = case.draw(precision, seed), Ideal(precision)
-    got = problem.settle(target, precision.recipe)
-    operands = {
-        "input": ideal.quantize("input", problem.x),
-        "weight": ideal.quantize("weight", problem.weights["weight"]),
-        "gradient": ideal.quantize("gradient", problem.dy),
-    }
+    problem = case.draw(precision, seed)
+    got, operands = problem.settle(target, precision.recipe), problem.operands(Ideal(precision))
     expect(*judge_fp8_linear(got, operands, problem.weights.get("bias"), problem.dy))
 
 
-@pytest.mark.parametrize(("case", "precision"), cross(FUSED, FP8))
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    cross(FUSED + GROUPED, FP8) + cross(BLOCK_DEEPER, IN_BLOCKS) + cross(BLOCK_LINEAR, [NVFP4]),
+)
 def test_fp8_module_errs_as_ideal_fp8_does(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:

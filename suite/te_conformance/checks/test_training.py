@@ -7,7 +7,7 @@ from te_conformance.checks.cases import SIZES
 from te_conformance.judge import training as judge
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations
-from te_conformance.spec import BF16, DELAYED, Precision, Recipe
+from te_conformance.spec import BF16, DELAYED, IN_BLOCKS, Precision, Recipe
 from te_conformance.targets.base import Target
 from te_conformance.workloads import sequences
 from te_conformance.workloads.gpt import GPT, Size
@@ -25,6 +25,7 @@ SWEEP = [
     Recipe("delayed", history=1024),
     Recipe("delayed", "E4M3"),
     Recipe("delayed", "E4M3", history=1024),
+    *(precision.recipe for precision in IN_BLOCKS),
 ]
 FP8 = [
     DELAYED,
@@ -77,5 +78,7 @@ def test_later_tokens_do_not_change_earlier_logits(
 @pytest.mark.parametrize("precision", [Precision(torch.bfloat16, Recipe("delayed", "E5M2"))])
 def test_pure_e5m2_is_refused(target: Target, size: Size, precision: Precision, seed: int) -> None:
     trainer = Trainer(GPT(target, size, precision, seed))
-    with pytest.raises(ValueError, match="E5M2|E4M3"):  # TE's wording changes in 2.21.
+    with pytest.raises(
+        ValueError, match=r"E5M2|Unsupported FP8 format"
+    ):  # TE's wording changes in 2.21.
         trainer.step(trainer.batch())

@@ -43,10 +43,8 @@ def _show(path: Path) -> None:
     baseline = baselines.load(path)
     groups: dict[str, list[list[str]]] = {}
     for key, entry in baseline.benchmarks.items():
-        conditions = entry.conditions
-        facts = conditions.stack | conditions.flags | {"host": conditions.host_cpu}
-        facts["power limit"] = f"{conditions.power_limit_w or 'unknown'}"
-        heading = ", ".join(f"{name} {value}" for name, value in facts.items())
+        facts = entry.conditions.facts.items()
+        heading = ", ".join(f"{name} {'unknown' if v is None else v}" for name, v in facts)
         memory = f"{entry.peak_memory_bytes / 2**20:.1f}"
         row = [key, f"{entry.median_ms:.4g}", memory, str(len(entry.runs)), entry.note or ""]
         groups.setdefault(heading, []).append(row)

@@ -20,7 +20,7 @@ def isolation() -> list[str]:
     return [
         f"--config-file={PACKAGE / 'run.ini'}",
         f"--rootdir={PACKAGE}",
-        f"--confcutdir={PACKAGE}",
+        "--noconftest",
         *("-p", "te_conformance.plugin"),
         *(
             ("-o", f"cache_dir={Path('.pytest_cache', 'te-conformance').resolve()}")

@@ -9,7 +9,7 @@ from te_conformance.judge.gemm import judge_gemm, shrinkage
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.statistically import judge_tensor
 from te_conformance.reference.arithmetic import TF32_MANTISSA_BITS
-from te_conformance.spec import ModuleSpec, Precision, TransformerLayer
+from te_conformance.spec import Attending, Attention, ModuleSpec, Precision
 
 Results = Mapping[str, Tensor]
 
@@ -17,7 +17,8 @@ Results = Mapping[str, Tensor]
 def judge_module(
     spec: ModuleSpec, precision: Precision, got: Results, exact: Results, ideal: Results
 ) -> list[Measure]:
-    drift, quantized = _drift(spec, precision), precision.recipe is not None
+    drift = _drift(spec, precision)
+    quantized = precision.recipe is not None and not isinstance(spec, Attention)
     measures = []
     for name in exact:
         kinked = _behind_a_kink(spec, name)
@@ -32,10 +33,14 @@ def judge_fp8_linear(
 ) -> list[Measure]:
     """`operands` are as the recipe quantizes them. TE accumulates fast in the forward GEMM only."""
     x, weight, dy = (operands[name].flatten(0, -2) for name in ("input", "weight", "gradient"))
+    x_t, weight_t, dy_t = (
+        operands.get(f"{name}.T", rows.T)
+        for name, rows in (("input", x), ("weight", weight), ("gradient", dy))
+    )
     measures = [
         *judge_gemm("output", got["output"], x, weight, fast=True, bias=bias),
-        *judge_gemm("grad(input)", got["grad(input)"], dy, weight.T, fast=False),
-        *judge_gemm("grad(weight)", got["grad(weight)"], dy.T, x.T, fast=False),
+        *judge_gemm("grad(input)", got["grad(input)"], dy, weight_t, fast=False),
+        *judge_gemm("grad(weight)", got["grad(weight)"], dy_t, x_t, fast=False),
     ]
     if bias is None:
         return measures
@@ -54,7 +59,7 @@ def _drift(spec: ModuleSpec, precision: Precision) -> float:
     depths = [shape[1] for shape in spec.parameters().values() if len(shape) == 2]
     # Two truncated operands lose under one step together, and a squaring activation doubles that.
     tf32 = 2 * 2.0**-TF32_MANTISSA_BITS * (precision.dtype == torch.float32)
-    attention = 2 * tf32 if isinstance(spec, TransformerLayer) else 0
+    attention = 2 * tf32 if isinstance(spec, Attending) else 0
     if precision.recipe:
         return attention + sum(shrinkage(k, fast=True) for k in depths)
     return attention + tf32 * len(depths)

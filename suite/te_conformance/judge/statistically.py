@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Measure
 
 # A run makes thousands of comparisons, and a fleet thousands of runs.
@@ -44,6 +45,8 @@ def judge_tensor(
     """`drift` is the bias that hardware may add; `kinked` marks a gradient that passed a ReLU."""
     if got.shape != exact.shape:
         raise AssertionError(f"{name} has shape {list(got.shape)}, not {list(exact.shape)}")
+    if not exact.any():
+        return [equal(name, got, exact, "nothing contributes to it")]
     eps = torch.finfo(got.dtype).eps
     floor = KINK_NOISE if kinked and not quantized else FP32_NOISE
     got, exact, ideal = (t.cpu().double().reshape(-1, t.shape[-1]) for t in (got, exact, ideal))

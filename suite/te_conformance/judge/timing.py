@@ -143,7 +143,7 @@ def _change(baseline: Sequence[Run], runs: Sequence[Run], noise: Noise) -> tuple
 
 
 def spread(run: Run) -> float:
-    """The samples' relative standard deviation, from their median distance: outliers do not count."""
+    """The samples' relative standard deviation, estimated so that outliers do not count."""
     return 1.4826 * median(abs(math.log(sample / run.median_ms)) for sample in run.samples_ms)
 
 

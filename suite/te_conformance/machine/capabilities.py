@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 
 from packaging.version import Version
 
@@ -9,6 +10,7 @@ from te_conformance.machine.description import Machine
 
 BF16_CAPABILITY = (8, 0)
 FP8_CAPABILITY = (8, 9)
+RECIPE_CAPABILITY = {"block_scaling": (9, 0), "mxfp8": (10, 0), "nvfp4": (10, 0)}
 SUPPORTED = {"torch": ((2, 7), (2, 14)), "TE": ((2, 1), (2, 21))}
 
 
@@ -42,6 +44,17 @@ def _no_fp8_gemm(machine: Machine, on_te: bool) -> str | None:
     return _too_old(machine, "FP8", FP8_CAPABILITY) or (f"TE says: {refusal}" if refusal else None)
 
 
+def _no_recipe_kernels(recipe: str, machine: Machine) -> str | None:
+    """For a block recipe. Without them, only the `torch` target runs it, by emulation."""
+    refusal = machine.te.recipe_refusals.get(recipe)
+    too_old = _too_old(machine, recipe, RECIPE_CAPABILITY[recipe])
+    return too_old or (f"TE says: {refusal}" if refusal else None)
+
+
+def _no_recipe(recipe: str, machine: Machine) -> str | None:
+    return _no_fp8(machine) or _no_recipe_kernels(recipe, machine)
+
+
 def _too_old(machine: Machine, what: str, needed: tuple[int, int]) -> str | None:
     if machine.gpu and machine.gpu.capability < needed:
         has = dotted(machine.gpu.capability)
@@ -54,20 +67,23 @@ WHY_NOT: dict[str, Callable[[Machine], str | None]] = {
     "te": _no_te,
     "bf16": _no_bf16,
     "fp8": _no_fp8,
+    **{recipe: partial(_no_recipe, recipe) for recipe in RECIPE_CAPABILITY},
 }
 """For each capability, the reason that a machine lacks it."""
 
 
 def skip_reason(machine: Machine, markers: Collection[str]) -> str | None:
     """Why a check with these markers cannot run."""
+    recipes = [recipe for recipe in RECIPE_CAPABILITY if recipe in markers]
     reasons = (
         "te" in markers and _no_te(machine),
         "gpu" in markers and _no_gpu(machine),
         "quantized" in markers and _no_fp8_gemm(machine, on_te="te" in markers),
         "distributed" in markers and machine.gpu_count == 1 and "NCCL needs two GPUs for two ranks",
         "bf16" in markers and _no_bf16(machine),
+        *("te" in markers and _no_recipe_kernels(r, machine) for r in recipes),
     )
-    return next(filter(None, reasons), None)
+    return next((reason for reason in reasons if isinstance(reason, str)), None)
 
 
 def release(version: str) -> tuple[int, ...]:

@@ -21,6 +21,8 @@ class TeInstall:
     import_error: str | None = None
     fp8_refusal: str | None = None
     """TE's own reason for offering no FP8 on this GPU."""
+    recipe_refusals: dict[str, str] = field(default_factory=dict)
+    """The same for each block recipe."""
     simulated: bool = False
     """Whether TE's Python runs over a CPU stand-in for its compiled part."""
 
@@ -37,7 +39,7 @@ class Machine:
     """Why torch cannot use a GPU that is there."""
     driver: str | None = None
     cuda: str | None = None
-    te: TeInstall = TeInstall()
+    te: TeInstall = field(default_factory=TeInstall)
     torchao: str | None = None
     flags: dict[str, str] = field(default_factory=dict)
     """Settings that change arithmetic or speed."""

@@ -2,8 +2,9 @@
 
 from te_conformance.machine.description import Gpu
 
-# Dense BF16 operations per clock and SM; FP8 doubles them. Each reproduces the data sheet of the
-# card beside it. Some cards of an architecture are held to less, GeForce and H20 among them.
+# Dense BF16 operations per clock and SM; each halving of the bits doubles them. Each
+# reproduces the data sheet of the card beside it. Some cards of an architecture are held to
+# less, GeForce and H20 among them.
 _BF16_PER_CLOCK = {
     (8, 0): 2048,  # A100: 108 SMs at 1.41 GHz, 312 TFLOP/s.
     (8, 6): 1024,  # A40: 84 SMs at 1.74 GHz, 150 TFLOP/s.
@@ -13,9 +14,9 @@ _BF16_PER_CLOCK = {
 }
 
 
-def dense_peak(gpu: Gpu, max_clock_mhz: int | None, fp8: bool) -> float | None:
+def dense_peak(gpu: Gpu, max_clock_mhz: int | None, bits: int) -> float | None:
     """In FLOP/s at the card's highest clock, or None where that is not known."""
     per_clock = _BF16_PER_CLOCK.get(gpu.capability)
     if per_clock is None or not max_clock_mhz:
         return None
-    return per_clock * (2 if fp8 else 1) * gpu.multiprocessors * max_clock_mhz * 1e6
+    return per_clock * 16 / bits * gpu.multiprocessors * max_clock_mhz * 1e6

@@ -87,6 +87,11 @@ class Card:
     def max_sm_clock_mhz(self) -> int | None:
         return self.query("MaxClockInfo", pynvml.NVML_CLOCK_SM)
 
+    def uncorrected_errors(self) -> int | None:
+        """ECC errors since the driver was loaded."""
+        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        return self.query("TotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC)
+
     def read(self) -> Reading:
         power, limit = self.query("PowerUsage"), self.query("EnforcedPowerLimit")
         events = self.query("CurrentClocksEventReasons")

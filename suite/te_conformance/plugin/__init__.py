@@ -12,4 +12,4 @@ pytest_plugins = [
         "timed",
         "verdict",
     )
-]
+] + ["te_conformance.checks.fixtures"]

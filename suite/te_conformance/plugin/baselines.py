@@ -136,7 +136,8 @@ class Baselines:
     def _comparison(self) -> list[str]:
         if not self.source or not self.results:
             return []
-        words = Counter(result.verdict for result in self.results)
+        counts = Counter(result.verdict for result in self.results)
+        words = ", ".join(f"{n} {word}" for word, n in counts.items())
         causes = Counter(r.cause for r in self.results if r.verdict == "inconclusive")
         changed = {
             changed_stack(self.entries[result.key], result.entry)
@@ -144,7 +145,7 @@ class Baselines:
             if result.key in self.entries
         }
         return [
-            f"speed: {', '.join(f'{n} {word}' for word, n in words.items())}, against {self.source}",
+            f"speed: {words}, against {self.source}",
             *(f"inconclusive ({n}): {cause}" for cause, n in causes.items()),
             *(f"changed since the baseline: {change}" for change in sorted(changed) if change),
         ]

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 import pytest
+import torch
 
 from te_conformance.judge.measure import Expectations
+from te_conformance.machine.description import Machine
 from te_conformance.plugin.session import BENCH
 from te_conformance.targets.base import Target
 
@@ -18,6 +20,7 @@ PROGRESS_EVERY_SECONDS = 10
 def target(request: pytest.FixtureRequest) -> Iterator[Target]:
     chosen = request.config.stash[BENCH].targets[request.param]
     chosen.reset()
+    torch.manual_seed(request.config.option.seed)  # Stochastic rounding draws from it.
     yield chosen
     chosen.reset()
 
@@ -30,6 +33,25 @@ def seed(pytestconfig: pytest.Config) -> int:
 @pytest.fixture
 def expect() -> Expectations:
     return Expectations()
+
+
+@pytest.fixture
+def notes() -> list[str]:
+    """Findings that are no pass or fail. They appear in the verdict."""
+    return []
+
+
+@pytest.fixture
+def machine(pytestconfig: pytest.Config) -> Machine:
+    return pytestconfig.stash[BENCH].machine
+
+
+@pytest.fixture
+def soak_seconds(pytestconfig: pytest.Config) -> float:
+    soaking = sum(
+        "gemm" in target.features for target in pytestconfig.stash[BENCH].targets.values()
+    )
+    return pytestconfig.option.soak / soaking
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from te_conformance.paths import CHECKS, PACKAGE
-from te_conformance.plugin.selection import is_check, parameters
+from te_conformance.plugin.selection import DEFINED, is_check, parameters
 from te_conformance.plugin.session import BENCH
 from te_conformance.plugin.verdict import NOTES
 from te_conformance.store import known_issues
@@ -28,7 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
             issue: path
             for path in (*config.option.known_issues, SHIPPED)
             for issue in known_issues.load(path)
-            if issue.applies(versions)
+            if issue.applies(versions) and not (issue.in_kernels and bench.machine.te.simulated)
         }
     except BadFile as error:
         raise pytest.UsageError(f"unusable known-issues file {error}") from error
@@ -37,17 +37,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class KnownIssues:
     def __init__(self, issues: dict[Issue, Path]) -> None:
-        self.issues, self.unmatched = issues, dict(issues)
+        self.issues = issues
         self.expected: dict[str, list[Issue]] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if not is_check(item):
-            return
-        on_te = parameters(item)["target"] == "te"
-        found = [i for i in self.issues if i.matches(item.name) and (on_te or not i.te)]
-        for issue in found:
-            self.unmatched.pop(issue, None)
-        if found:
+        if is_check(item) and (found := [i for i in self.issues if _covers(i, item)]):
             self.expected[item.nodeid] = found
             item.add_marker(pytest.mark.xfail(reason=_reason(found[0]), strict=True))
 
@@ -56,7 +50,8 @@ class KnownIssues:
         if any(CHECKS.is_relative_to(Path(arg).resolve()) for arg in config.args):
             config.stash[NOTES] += [
                 f"known issue matches no check: {issue.check} (in {path})"
-                for issue, path in self.unmatched.items()
+                for issue, path in self.issues.items()
+                if not any(_covers(issue, item) for item in config.stash.get(DEFINED, []))
             ]
 
     @pytest.hookimpl(wrapper=True)
@@ -73,6 +68,10 @@ class KnownIssues:
                 del report.wasxfail
                 report.outcome = "failed"
         return report
+
+
+def _covers(issue: Issue, item: pytest.Item) -> bool:
+    return issue.matches(item.name) and (not issue.te or parameters(item)["target"] == "te")
 
 
 def _reason(issue: Issue) -> str:

@@ -1,6 +1,7 @@
 """Command-line options and markers."""
 
 import argparse
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ SUBJECTS = {
     "training": "a GPT trained to a loss threshold",
     "state": "what needs several steps or a call order: resume, recompute, caches, graphs",
     "distributed": "several ranks; on GPUs it needs two",
+    "hardware": "how the tensor cores add, and a soak",
 }
 MARKERS = SUBJECTS | {
     "fp8": "a check of a quantized recipe, or its BF16 control",
@@ -21,6 +23,9 @@ MARKERS = SUBJECTS | {
     "te": "runs on Transformer Engine",
     "bf16": "needs BF16",
     "quantized": "needs FP8 GEMMs: tensor cores on a GPU, emulation on a CPU",
+    "block_scaling": "Float8BlockScaling; TE needs compute capability 9.0",
+    "mxfp8": "MXFP8; TE needs compute capability 10.0",
+    "nvfp4": "NVFP4; TE needs compute capability 10.0",
     "full": "exists only at --level full",
     "only_on(device, gib=(low, high))": "exists only on 'cuda' or 'cpu', with this much memory",
     "uses(*features)": "exists only for targets that have these features",
@@ -51,6 +56,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--seed", type=seed, default=1234, help="seeds tensors and Hypothesis (default: 1234)")
     add("--cpu", action="store_true", help="test the CPU even where there is a GPU")
+    add("--soak", type=duration, default=4.0, help="such as 90s, 10m or 2h; targets share it")
     add("--save-baseline", action="store_true", help="store this run's timings as the baseline")
     add("--extend-baseline", action="store_true", help="add this run's timings to the baseline")
     add("--baseline-note", metavar="TEXT", help="stored with the timings, e.g. how TE was built")
@@ -75,6 +81,14 @@ def seed(text: str) -> int:
     if not 0 <= int(text) < 2**32:
         raise ValueError(text)
     return int(text)
+
+
+def duration(text: str) -> float:
+    given = re.fullmatch(r"(\d*\.?\d+) ?([smh])", text)
+    seconds = float(given[1]) * {"s": 1, "m": 60, "h": 3600}[given[2]] if given else 0
+    if not 0 < seconds <= 30 * 24 * 3600:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 90s, 10m or 2h, up to 30 days")
+    return seconds
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from typing import Any
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS
 from te_conformance.plugin.session import BENCH, Bench
 from te_conformance.spec import ModuleSpec, Precision, Recipe
+
+DEFINED = pytest.StashKey[list[pytest.Item]]()
+"""Every collected check, also those of another level or device."""
 
 
 def is_check(item: pytest.Item) -> bool:
@@ -32,13 +36,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("target", list(metafunc.config.stash[BENCH].targets), indirect=True)
 
 
-@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    items[:] = [
-        item
-        for item in items
-        if not is_check(item) or _admit(item, config.stash[BENCH], config.option.level)
-    ]
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    """Drops checks before pytest counts them."""
+    report, config = (yield), collector.config
+    checks = [node for node in report.result if isinstance(node, pytest.Item) and is_check(node)]
+    if checks:
+        config.stash.setdefault(DEFINED, []).extend(checks)
+        report.result = [c for c in checks if _admit(c, config.stash[BENCH], config.option.level)]
+    return report
 
 
 def _admit(item: pytest.Item, bench: Bench, level: str) -> bool:
@@ -74,6 +80,8 @@ def _implied_markers(value: object) -> Iterator[pytest.MarkDecorator]:
     """Parameters say what a check needs, so that no gate can be forgotten."""
     if isinstance(value, Recipe):
         yield from (pytest.mark.fp8, pytest.mark.quantized, pytest.mark.uses(value.scaling))
+        if value.in_blocks:
+            yield getattr(pytest.mark, value.scaling)
     elif isinstance(value, ModuleSpec):
         yield pytest.mark.uses(type(value).__name__)
     elif dataclasses.is_dataclass(value):

@@ -141,10 +141,10 @@ def _in_a_fresh_process(item: pytest.Item, target: Target) -> TimingResult:
         into = Path(scratch, "result.json")
         command = [
             *(sys.executable, "-m", "pytest", f"{item.path}::{item.name}", "-q", "--tb=line"),
-            *(f"--config-file={config.inipath}", f"--confcutdir={config.rootpath}"),
+            *(f"--config-file={config.inipath}", f"--rootdir={config.rootpath}"),
             *(f"-p{plugin}" for plugin in [*option.plugins, "no:cacheprovider"]),
             *(f"--target={target.name}", f"--level={option.level}", f"--seed={option.seed}"),
-            *(["--cpu"] * option.cpu),
+            *(["--cpu"] * option.cpu + ["--noconftest"] * option.noconftest),
             f"--remeasure-into={into}",
         ]
         environment = os.environ | {"PYTEST_ADDOPTS": "", "PYTHONPATH": os.pathsep.join(sys.path)}

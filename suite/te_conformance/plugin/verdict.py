@@ -32,6 +32,8 @@ class Outcome:
     target: str
     kind: str
     quantized: bool
+    emulated: list[str]
+    notes: list[str]
     result: str
     reason: str
 
@@ -54,11 +56,14 @@ class Verdict:
         report = yield
         if is_check(item):
             markers = {marker.name for marker in item.iter_markers()}
+            target = self.bench.targets[str(parameters(item)["target"])]
             # On the report, this also arrives from pytest-xdist's workers.
             report.check = {
-                "target": parameters(item)["target"],
+                "target": target.name,
                 "kind": next(kind for kind in KINDS if kind in markers),
                 "quantized": "quantized" in markers,
+                "emulated": sorted(markers & target.emulated),
+                "notes": (getattr(item, "funcargs", None) or {}).get("notes", []),
             }
             if report.failed and hasattr(report.longrepr, "addsection"):
                 report.longrepr.addsection("to rerun", self._rerun(item))
@@ -112,7 +117,11 @@ class Verdict:
             if ran:
                 totals = f"{results['passed']} passed, {results['failed']} failed"
                 lines.append(f"target {target}: {totals} ({by_kind})")
-        if self.bench.machine.torchao and (why := why_unavailable("torchao", self.bench.machine)):
+            if emulated := sorted({recipe for outcome in ran for recipe in outcome.emulated}):
+                lines.append(f"  emulated, for lack of a kernel: {', '.join(emulated)}")
+            lines += [f"  {note}" for outcome in ran for note in outcome.notes]
+        wanted = self.bench.machine.torchao and not self.config.option.target
+        if wanted and (why := why_unavailable("torchao", self.bench.machine)):
             lines.append(f"target torchao: not tested ({why})")
         return lines
 
@@ -147,4 +156,6 @@ class Verdict:
         command += ["-k", item.name, f"--level={option.level}", f"--seed={option.seed}"]
         if item.get_closest_marker("benchmark"):
             command += ["--benchmark-compare"]
+        if "soak_seconds" in getattr(item, "fixturenames", ()):
+            command += [f"--soak={option.soak:g}s"]
         return shlex.join(command + ["--cpu"] * option.cpu)

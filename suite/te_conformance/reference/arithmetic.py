@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_conformance.reference import scaling
+from te_conformance.reference import blocks, scaling
 from te_conformance.reference.formats import FORMATS, truncate
 from te_conformance.spec import OPERANDS, Operand, Precision
 
@@ -38,6 +38,7 @@ class Ideal(Exact):
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
         self.amaxes: dict[str, float] = {}
+        self.generator = torch.Generator().manual_seed(0)  # For stochastic rounding.
 
     def store(self, x: Tensor) -> Tensor:
         def rounding(values: Tensor) -> Tensor:
@@ -54,15 +55,41 @@ class Ideal(Exact):
     def linear(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
         if self.precision.recipe is None:
             return self.matmul(x, weight.T)
+        if self.precision.recipe.in_blocks:
+            return _BlockLinear.apply(x.flatten(0, -2), weight, self).unflatten(0, x.shape[:-1])
         casts = (partial(self.quantize, operand, gemm=name) for operand in OPERANDS)
         return _product(x, weight.T, *casts)
 
     def quantize(self, operand: Operand, x: Tensor, gemm: str = "") -> Tensor:
         recipe = self.precision.recipe
         assert recipe is not None
+        if recipe.in_blocks:
+            return blocks.quantize(x.flatten(0, -2), recipe, operand, self.generator).values
         format = FORMATS[recipe.format_of(operand)]
         amax = self.amaxes[gemm + operand] = scaling.amax(x)
         return scaling.quantize(x, format, scaling.scale_for(amax, format, recipe.margin))
+
+    def quantize_columns(self, operand: Operand, x: Tensor) -> Tensor:
+        """The transposed copy. Blocks run along the summed axis, so it is quantized anew."""
+        recipe, x = self.precision.recipe, x.flatten(0, -2)
+        assert recipe is not None
+        if recipe.in_blocks:
+            return blocks.quantize_columns(x, recipe, operand, self.generator).values
+        return self.quantize(operand, x).T
+
+
+class _BlockLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ideal: Ideal) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.ideal = ideal
+        return ideal.quantize("input", x) @ ideal.quantize("weight", weight).T
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
+        (x, weight), columns = ctx.saved_tensors, ctx.ideal.quantize_columns
+        dx = ctx.ideal.quantize("gradient", dy) @ columns("weight", weight).T
+        return dx, columns("gradient", dy) @ columns("input", x).T, None
 
 
 def _product(a: Tensor, b: Tensor, of_a: Rounding, of_b: Rounding, of_gradient: Rounding) -> Tensor:

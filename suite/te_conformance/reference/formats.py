@@ -20,8 +20,12 @@ class Fp8Format:
     def round(self, x: Tensor) -> Tensor:
         """To nearest, ties to even. Overflow and Inf saturate; NaN stays NaN."""
         x = x.double().clamp(-self.max, self.max)
-        spacing = power_of_two_below(x).clamp(min=2.0**self.min_exponent) / 2**self.mantissa_bits
+        spacing = self.spacing(x)
         return (x / spacing).round() * spacing
+
+    def spacing(self, x: Tensor) -> Tensor:
+        """The distance between the two values on either side of `x`."""
+        return power_of_two_below(x).clamp(min=2.0**self.min_exponent) / 2**self.mantissa_bits
 
     def decode(self, codes: Tensor) -> Tensor:
         table = torch.tensor([self._value_of(code) for code in range(256)], dtype=torch.float64)
@@ -43,6 +47,8 @@ class Fp8Format:
 
 E4M3 = Fp8Format(mantissa_bits=3, min_exponent=-6, max=448.0, has_infinity=False)
 E5M2 = Fp8Format(mantissa_bits=2, min_exponent=-14, max=57344.0, has_infinity=True)
+E2M1 = Fp8Format(mantissa_bits=1, min_exponent=0, max=6.0, has_infinity=False)
+"""FP4. It rounds like the others, but has no 8-bit codes."""
 FORMATS: dict[Format, Fp8Format] = {"E4M3": E4M3, "E5M2": E5M2}
 
 

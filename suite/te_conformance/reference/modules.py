@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 from te_conformance.reference.arithmetic import Exact
 from te_conformance.spec import (
     NORM_EPS,
+    Attention,
+    GroupedLinear,
     LayerNormLinear,
     LayerNormMLP,
     Linear,
@@ -50,8 +52,15 @@ class Formulas:
                 return self.linear("", self.norm(spec, "layer_norm_", x))
             case LayerNormMLP():
                 return self.mlp(spec, "", x)
-            case TransformerLayer(layout="sbhd"):
-                return self.layer(spec, x.transpose(0, 1), padding).transpose(0, 1)
+            case GroupedLinear():
+                return torch.cat([self.group(i, rows) for i, rows in enumerate(x.split(spec.rows))])
+            case TransformerLayer(layout="sbhd") | Attention(layout="sbhd"):
+                batch_first = replace(spec, layout="bshd")
+                return self.module(batch_first, x.transpose(0, 1), padding).transpose(0, 1)
+            case Attention():
+                parts = self.arithmetic.store(x).split(list(spec.parts.values()), -1)
+                heads = (part.unflatten(-1, (-1, spec.channels)) for part in parts)
+                return self.attention(*heads, hidden=_hidden(x, spec.mask, padding, spec.window))
             case TransformerLayer():
                 return self.layer(spec, x, padding)
 
@@ -75,6 +84,13 @@ class Formulas:
         bias = torch.cat([self.weights[f"{name}{part}bias"] for part in parts])
         return self.arithmetic.store(y + bias)
 
+    def group(self, index: int, rows: Tensor) -> Tensor:
+        own = {name: self.weights.get(f"{name}{index}") for name in ("weight", "bias")}
+        arithmetic = self.arithmetic if len(rows) else Exact()  # Nothing has no amax.
+        return Formulas({k: w for k, w in own.items() if w is not None}, arithmetic).linear(
+            "", rows
+        )
+
     def mlp(self, spec: LayerNormMLP, name: str, x: Tensor) -> Tensor:
         hidden = self.linear(name + "fc1_", self.norm(spec, name + "layer_norm_", x))
         activated = ACTIVATIONS[spec.activation](hidden[..., : spec.ffn])
@@ -86,19 +102,27 @@ class Formulas:
         name, store = "self_attention.layernorm_qkv.", self.arithmetic.store
         normed = self.norm(spec, name + "layer_norm_", x)
         qkv = self.linear(name, normed, parts=("query_", "key_", "value_"))
-        query, key, value = (
-            part.unflatten(-1, (spec.heads, -1)).transpose(1, 2) for part in qkv.chunk(3, -1)
-        )
-        position = torch.arange(x.shape[1])
-        hidden = (position > position[:, None]) & ("causal" in spec.mask)
-        if padding is not None:
-            hidden = hidden | padding[:, None, None, :]
-        context = self.attention(query, key, value, hidden).transpose(1, 2).flatten(2)
+        heads = (part.unflatten(-1, (spec.heads, -1)) for part in qkv.chunk(3, -1))
+        context = self.attention(*heads, hidden=_hidden(x, spec.mask, padding))
         x = store(x + self.linear("self_attention.proj.", context))
         return store(x + self.mlp(spec.mlp, "layernorm_mlp.", x))
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
-        """Operands are [batch, head, position, channel]; `hidden` is true for excluded keys."""
-        store, matmul = self.arithmetic.store, self.arithmetic.matmul
+    def attention(self, *qkv: Tensor, hidden: Tensor) -> Tensor:
+        """Each is [batch, position, head, channel]. Neighbouring query heads may share a key."""
+        store, matmul, heads = self.arithmetic.store, self.arithmetic.matmul, qkv[0].shape[2]
+        query, key, value = (
+            t.repeat_interleave(heads // t.shape[2], 2).transpose(1, 2) for t in qkv
+        )
         scores = store(matmul(query, key.mT) / math.sqrt(query.shape[-1]))
-        return store(matmul(store(scores.masked_fill(hidden, -math.inf).softmax(-1)), value))
+        weights = store(scores.masked_fill(hidden, -math.inf).softmax(-1))
+        return store(matmul(weights, value)).transpose(1, 2).flatten(2)
+
+
+def _hidden(x: Tensor, mask: str, padding: Tensor | None, window: int | None = None) -> Tensor:
+    """True where a query may not see a key."""
+    position = torch.arange(x.shape[1])
+    age = position[:, None] - position
+    hidden = (age < 0) & ("causal" in mask)
+    if window is not None:
+        hidden = hidden | (age > window)
+    return hidden if padding is None else hidden | padding[:, None, None, :]

@@ -50,7 +50,7 @@ def _row(result: TimingResult, results: Sequence[TimingResult]) -> list[str]:
     if result.share_of_peak:
         rate += f" ({result.share_of_peak:.0%} of peak)"
     return [
-        result.key,
+        result.key + " (emulated)" * result.emulated,
         f"{run.median_ms:.4g}",
         f"±{result.spread:.1%}",
         f"{run.host_ms:.3g}{' (bound)' * result.host_bound}" if run.host_ms else "",

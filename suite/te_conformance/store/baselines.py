@@ -47,6 +47,11 @@ class Conditions(Strict):
     host_cpu: str
     power_limit_w: PositiveFloat | None
 
+    @property
+    def facts(self) -> dict[str, object]:
+        rest = {"seed": self.seed, "host": self.host_cpu, "power limit": self.power_limit_w}
+        return {**self.stack, **self.flags, **rest}
+
 
 class Entry(Strict):
     workload_version: int
@@ -105,10 +110,7 @@ def save(path: Path, device: str, measured: Mapping[str, Entry], extend: bool) -
 
 
 def changes(old: Conditions, new: Conditions) -> list[str]:
-    before, after = (
-        c.stack | c.flags | {"seed": c.seed, "host": c.host_cpu, "power limit": c.power_limit_w}
-        for c in (old, new)
-    )
+    before, after = old.facts, new.facts
     return [
         f"{name} {before.get(name)} -> {after.get(name)}"
         for name in before | after

@@ -26,6 +26,8 @@ class Issue(Strict):
     torch: Versions | None = None
     symptom: str = ""
     """Text that the failure must contain: any other failure of the check is still one."""
+    in_kernels: bool = False
+    """Whether it lies in TE's compiled part, which a simulated run does not have."""
     link: str | None = None
 
     def matches(self, name: str) -> bool:

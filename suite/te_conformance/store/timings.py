@@ -14,6 +14,7 @@ class TimingResult(Strict):
     workload: str
     precision: str
     entry: Entry
+    emulated: bool = False
     spread: float
     host_bound: bool
     rate: float | None

@@ -1,4 +1,4 @@
-"""The `torchao` target: somebody else's FP8 linear, so that the checks pass code that is not ours."""
+"""The `torchao` target: somebody else's FP8 linear, so the checks pass code that is not ours."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,6 +26,7 @@ def import_problem() -> str | None:
 class TorchaoTarget:
     name = "torchao"
     features = frozenset({"Linear", "current"})
+    emulated: frozenset[str] = frozenset()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from te_conformance.spec import Format, ModuleSpec, Recipe
+from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,19 @@ class Cast:
     scale_inv: Tensor
     amax: Tensor | None
     """What a cast with a given scale recorded for the next step."""
+
+
+@dataclass(frozen=True)
+class BlockCast:
+    """One copy of a block-scaled matrix, with its blocks along the last axis."""
+
+    elements: Tensor
+    scales: Tensor
+    """For each element, the float64 factor that restores its magnitude."""
+
+
+class Unavailable(Exception):
+    """This installation does not offer an optional kernel."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,8 @@ class Target(Protocol):
     device: torch.device
     features: frozenset[str]
     """What checks may ask for with the `uses` marker: module kinds, recipes and abilities."""
+    emulated: frozenset[str]
+    """Recipes that it computes without a kernel of their own."""
 
     def build(
         self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
@@ -63,6 +78,22 @@ class Target(Protocol):
 
     def reset(self) -> None:
         """Forgets global FP8 state. Modules built before must not be used again."""
+
+
+class BlockTarget(Target, Protocol):
+    """A target with a block recipe among its features."""
+
+    def cast_blocks(
+        self, x: Tensor, recipe: Recipe, operand: Operand
+    ) -> tuple[BlockCast, BlockCast]:
+        """The row-wise copy of a matrix, and the column-wise one as a cast of its transpose."""
+
+    def decode_mxfp8(self, codes: Tensor, scale_codes: Tensor) -> Tensor:
+        """Dequantizes E4M3 bytes, with one E8M0 byte for every 32, to FP32."""
+
+
+def dtype_of(weights: Mapping[str, Tensor]) -> torch.dtype:
+    return next((weight.dtype for weight in weights.values()), torch.float32)
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:

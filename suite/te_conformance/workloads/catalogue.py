@@ -8,6 +8,7 @@ from te_conformance.spec import (
     BF16,
     CURRENT,
     DELAYED,
+    IN_BLOCKS,
     LayerNormLinear,
     LayerNormMLP,
     Linear,
@@ -53,6 +54,11 @@ def _modules(device: str, width: int, tokens: tuple[int, int]) -> Iterator[Entry
                 yield Entry(Pass(name + UNFUSED, precision, spec, tokens, True), device, full)
 
 
+def _block_recipes(device: str, width: int, tokens: tuple[int, int]) -> Iterator[Entry]:
+    for precision in IN_BLOCKS:
+        yield Entry(Pass(f"Linear_{width}", precision, Linear(width, 4 * width), tokens), device)
+
+
 def _sweep(device: str, sides: list[int]) -> Iterator[Entry]:
     for side in sides:
         for precision in (BF16, DELAYED):
@@ -77,6 +83,7 @@ def _casts_and_generation(device: str, side: int, size: gpt.Size, batch: int) ->
 CATALOGUE = [
     *_gemms("cpu", 256, Linear(256, 512)),
     *_modules("cpu", 128, (64, 4)),
+    *_block_recipes("cpu", 128, (64, 4)),
     *_sweep("cpu", [64, 128, 256]),
     *_steps("cpu", gpt.SMALL, batch=8),
     *_casts_and_generation("cpu", 512, gpt.SMALL, batch=1),
@@ -85,6 +92,7 @@ CATALOGUE = [
     *_gemms("cuda", 8192, Linear(4096, 4096), full=True),
     *_gemms("cuda", 4096, Linear(8192, 28672), full=True),
     *_modules("cuda", 4096, (2048, 2)),
+    *_block_recipes("cuda", 4096, (2048, 2)),
     *_sweep("cuda", [512, 1024, 2048, 3072, 4096, 6144, 8192]),
     *_steps("cuda", gpt.STANDARD, batch=32),
     *_steps("cuda", gpt.LARGE, batch=32, gib=(30, math.inf)),

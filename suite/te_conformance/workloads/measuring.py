@@ -46,7 +46,9 @@ def measure(
     run = Run.of(timing.samples, timing.host, card_id)
     rate, peak = workload.amount / run.median_ms * 1000 or None, None
     if gpu and card and workload.unit == "TFLOP/s":
-        peak = dense_peak(gpu, card.max_sm_clock_mhz(), fp8=workload.precision.recipe is not None)
+        recipe = workload.precision.recipe
+        bits = 16 if recipe is None else 4 if recipe.scaling == "nvfp4" else 8
+        peak = dense_peak(gpu, card.max_sm_clock_mhz(), bits)
     conditions = Conditions(
         stack=machine.stack,
         flags=machine.flags,
@@ -65,6 +67,7 @@ def measure(
         workload=workload.name,
         precision=str(workload.precision),
         entry=entry,
+        emulated=getattr(workload.precision.recipe, "scaling", None) in target.emulated,
         spread=judge.spread(run),
         host_bound=judge.is_host_bound(run),
         rate=rate,

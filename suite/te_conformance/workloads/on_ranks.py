@@ -66,7 +66,8 @@ def sharded_linear(
     axes = shard_axes(mode, sequence)
 
     def shard(name: str, tensor: Tensor) -> Tensor:
-        return tensor if axes[name] is None else tensor.chunk(WORLD, axes[name])[rank].contiguous()
+        axis = axes[name]
+        return tensor if axis is None else tensor.chunk(WORLD, axis)[rank].contiguous()
 
     assert isinstance(whole.spec, Linear)
     part = replace(whole, x=shard("grad(input)", whole.x), dy=shard("output", whole.dy))

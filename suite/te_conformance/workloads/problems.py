@@ -6,9 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from te_conformance.reference.arithmetic import Exact
+from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.reference.modules import Formulas
-from te_conformance.spec import Linear, ModuleSpec, Norm, Recipe, TransformerLayer
+from te_conformance.spec import (
+    OPERANDS,
+    Attending,
+    Attention,
+    GroupedLinear,
+    Linear,
+    ModuleSpec,
+    Norm,
+    Recipe,
+)
 from te_conformance.targets.base import Target
 
 SETTLING_STEPS = 4
@@ -29,6 +38,8 @@ class Data:
     """Added to the input, in units of its spread."""
     outlier: float = 1.0
     """Multiplies every 16th channel of the input."""
+    blocks: bool = False
+    """Whether each 16x16 patch of the input and the incoming gradient has its own magnitude."""
     strided: bool = False
     """Whether the input and the incoming gradient are transposed views."""
 
@@ -51,7 +62,7 @@ class Problem:
         if self.padding is not None:
             options["attention_mask"] = self.padding[:, None, None, :].to(target.device)
         with target.autocast(recipe):
-            y = module(x, **options)
+            y = module(x, *_group_sizes(self.spec), **options)
         if isinstance(y, tuple):  # The bias was returned.
             y = y[0] + y[1]
         y.backward(self.dy.to(target.device))
@@ -66,6 +77,15 @@ class Problem:
             for _ in range(1 if isinstance(self.spec, Linear) else SETTLING_STEPS):
                 self.run(target, module, recipe)
         return self.run(target, module, recipe)
+
+    def operands(self, ideal: Ideal) -> dict[str, Tensor]:
+        """A Linear's three operands as its GEMMs see them, and their transposed copies."""
+        given = zip(OPERANDS, (self.x, self.weights["weight"], self.dy), strict=True)
+        operands = {}
+        for operand, tensor in given:
+            operands[str(operand)] = ideal.quantize(operand, tensor)
+            operands[f"{operand}.T"] = ideal.quantize_columns(operand, tensor)
+        return operands
 
     def solve(self, arithmetic: Exact) -> Results:
         """The same step in the reference."""
@@ -84,6 +104,9 @@ class Problem:
             if leaf.grad is None:
                 raise AssertionError(f"{name} got no gradient")
             results[f"grad({name})"] = keep(leaf.grad.clone())
+        if isinstance(self.spec, Attention):
+            parts = results.pop("grad(input)").split(list(self.spec.parts.values()), -1)
+            results |= {f"grad({name})": t for name, t in zip(self.spec.parts, parts, strict=True)}
         return results
 
 
@@ -99,7 +122,7 @@ def draw(
     def parameter(name: str, shape: tuple[int, ...]) -> Tensor:
         if len(shape) == 2:  # Keeps activations near 1, so that attention and GELU are not linear.
             return gaussian(*shape) * data.weight / shape[1] ** 0.5
-        if name.endswith("bias"):  # TE rounds the bias of an FP8 GEMM to BF16 even in FP32.
+        if "bias" in name:  # TE rounds the bias of an FP8 GEMM to BF16 even in FP32.
             is_beta = "norm" in name.rpartition(".")[2] or isinstance(spec, Norm)
             return (gaussian(*shape) * (0.25 if is_beta else data.bias)).bfloat16()
         return gaussian(*shape) / 4 + (not getattr(spec, "zero_centered_gamma", False))
@@ -108,8 +131,10 @@ def draw(
     x = (gaussian(*tokens, spec.width) + data.offset) * data.input
     x[..., ::16] *= data.outlier
     dy = gaussian(*tokens, getattr(spec, "out", spec.width)) * data.gradient
+    if data.blocks:
+        x, dy = (t * _patchwork(t.shape, generator) for t in (x, dy))
     padding = None
-    if isinstance(spec, TransformerLayer) and "padding" in spec.mask:
+    if isinstance(spec, Attending) and "padding" in spec.mask:
         batch, length = tokens if spec.layout == "bshd" else reversed(tokens)
         padding = torch.arange(length) >= torch.linspace(length, length // 2, batch)[:, None]
     x, dy = x.to(dtype), _blank(dy, spec, padding).to(dtype)
@@ -118,7 +143,16 @@ def draw(
     return Problem(spec, weights, x, dy, padding)
 
 
+def _patchwork(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    exponents = torch.rand(shape[:-1].numel() // 16, shape[-1] // 16, generator=generator) * 4 - 2
+    return exponents.exp2().repeat_interleave(16, 0).repeat_interleave(16, 1).view(shape)
+
+
+def _group_sizes(spec: ModuleSpec) -> list[list[int]]:
+    return [list(spec.rows)] if isinstance(spec, GroupedLinear) else []
+
+
 def _blank(x: Tensor, spec: ModuleSpec, padding: Tensor | None) -> Tensor:
-    if padding is None or not isinstance(spec, TransformerLayer):
+    if padding is None or not isinstance(spec, Attending):
         return x
     return x.masked_fill((padding if spec.layout == "bshd" else padding.T)[..., None], 0)

@@ -97,7 +97,7 @@ class Rig:
         gradients = self.gradients()
         for parameter in self.model.parameters():
             if parameter.grad is not None:
-                parameter -= parameter.grad.sign() * parameter.abs().mean() * UPDATE
+                parameter.sub_(parameter.grad.sign() * parameter.abs().mean() * UPDATE)
         self.model.zero_grad()
         return gradients
 

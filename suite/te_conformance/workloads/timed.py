@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.machine.timer import Rounds
-from te_conformance.spec import LayerNormLinear, LayerNormMLP, Linear, ModuleSpec, Norm, Precision
+from te_conformance.spec import (
+    Format,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    ModuleSpec,
+    Norm,
+    Precision,
+)
 from te_conformance.targets.base import Target
 from te_conformance.workloads import gpt, sequences
 from te_conformance.workloads.training import GENERATED, GIVEN, Trainer
@@ -63,7 +71,9 @@ class Gemm(Workload):
         ]
         draw, recipe = _drawer(target, self.precision, seed), self.precision.recipe
         forward = self.role == "fprop"
-        formats = recipe and (recipe.format_of("input" if forward else "gradient"), "E4M3")
+        formats: tuple[Format, Format] | None = None
+        if recipe:
+            formats = (recipe.format_of("input" if forward else "gradient"), "E4M3")
         return Job(target.gemm(draw(rows, depth), draw(columns, depth), formats, fast=forward))
 
 

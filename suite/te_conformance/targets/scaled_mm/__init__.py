@@ -7,25 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from te_conformance.spec import Format, ModuleSpec, Recipe
-from te_conformance.targets.base import Cast, ScalingState, load_weights
-from te_conformance.targets.scaled_mm import casts, linear, modules
+from te_conformance.spec import BLOCK_RECIPES, Format, ModuleSpec, Operand, Recipe
+from te_conformance.targets.base import BlockCast, Cast, ScalingState, dtype_of, load_weights
+from te_conformance.targets.scaled_mm import block_gemm, blocks, casts, linear, modules
 
 
 class TorchTarget:
     name = "torch"
     features = frozenset(
         {kind.__name__ for kind in modules.BY_SPEC}
-        | {"delayed", "current", "cast", "gemm", "fp8_weights", "amp"}
+        | {"delayed", "current", "cast", "gemm", "fp8_weights", "amp", *BLOCK_RECIPES}
     )
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.emulated = frozenset(r for r in BLOCK_RECIPES if not block_gemm.has_kernel(r, device))
 
     def build(
         self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
     ) -> nn.Module:
-        dtype = next(iter(weights.values())).dtype
+        dtype = dtype_of(weights)
         module = load_weights(modules.BY_SPEC[type(spec)](spec).to(self.device, dtype), weights)
         if stored_as:
             modules.store_in_fp8(module, stored_as)
@@ -39,6 +40,16 @@ class TorchTarget:
         fp8 = casts.cast(x, format, casts.current_scale(amax, format) if scale is None else scale)
         copies = (fp8.data, fp8.transposed().data.T)
         return Cast(tuple(copy.view(torch.uint8) for copy in copies), fp8.scale_inv, amax)
+
+    def cast_blocks(
+        self, x: Tensor, recipe: Recipe, operand: Operand
+    ) -> tuple[BlockCast, BlockCast]:
+        rows, columns = (blocks.cast(x, recipe, operand, c).unpacked() for c in (False, True))
+        return rows, columns
+
+    def decode_mxfp8(self, codes: Tensor, scale_codes: Tensor) -> Tensor:
+        scales = scale_codes.view(torch.float8_e8m0fnu).float().repeat_interleave(32, -1)
+        return codes.view(torch.float8_e4m3fn).float() * scales
 
     def gemm(
         self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False

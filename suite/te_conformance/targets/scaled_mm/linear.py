@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from te_conformance.spec import Recipe
+from te_conformance.targets.scaled_mm.block_gemm import BlockLinear
 from te_conformance.targets.scaled_mm.casts import Caster, Fp8
 
 _recipe: Recipe | None = None
@@ -63,7 +64,10 @@ class Gemm(nn.Module):
         dtype = torch.get_autocast_dtype(device) if amp else x.dtype
         bias = None if bias is None else bias.to(dtype)
         rows = x.reshape(-1, x.shape[-1])
-        y = _Fp8Linear.apply(rows, weight, bias, self, _recipe, dtype, torch.is_grad_enabled())
+        if _recipe.in_blocks:
+            y = BlockLinear.apply(rows, weight, bias, _recipe, dtype)
+        else:
+            y = _Fp8Linear.apply(rows, weight, bias, self, _recipe, dtype, torch.is_grad_enabled())
         return y.view(*x.shape[:-1], -1)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from te_conformance import spec as specs
 from te_conformance.targets.scaled_mm import casts
-from te_conformance.targets.scaled_mm.linear import Gemm
+from te_conformance.targets.scaled_mm.linear import Gemm, unquantized
 
 Output = Tensor | tuple[Tensor, Tensor]
 
@@ -86,6 +86,51 @@ class LayerNormMLP(_Module):
         return self.project(activation(hidden), "fc2_")
 
 
+class GroupedLinear(_Module):
+    def __init__(self, spec: specs.GroupedLinear) -> None:
+        super().__init__(spec)
+        self.gemms = nn.ModuleList(Gemm() for _ in spec.rows)
+
+    def forward(self, x: Tensor, sizes: list[int]) -> Tensor:
+        outputs = []
+        for i, rows in enumerate(x.split(sizes)):
+            gemm = self.gemms[i] if len(rows) else unquantized
+            outputs.append(gemm(rows, getattr(self, f"weight{i}"), getattr(self, f"bias{i}", None)))
+        return torch.cat(outputs)
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: specs.Attention) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        spec = self.spec
+        x = x if spec.layout == "bshd" else x.transpose(0, 1)
+        heads = x.unflatten(-1, (-1, spec.channels)).transpose(1, 2)
+        query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        visible = self._visible(x, attention_mask)
+        context = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            visible,
+            is_causal=visible is None and spec.mask == "causal",
+            enable_gqa=spec.kv_heads < spec.heads,
+        )
+        return context.permute((0, 2, 1, 3) if spec.layout == "bshd" else (2, 0, 1, 3)).flatten(2)
+
+    def _visible(self, x: Tensor, padding: Tensor | None) -> Tensor | None:
+        if padding is None and self.spec.window is None:
+            return None
+        visible = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device)
+        if "causal" in self.spec.mask:
+            visible = visible.tril()
+        if self.spec.window is not None:
+            visible = visible.triu(-self.spec.window)
+        return visible if padding is None else visible & ~padding
+
+
 class _LayerNormQKV(Linear):
     """Three parameters, but one GEMM with one weight scale, as in TE."""
 
@@ -107,7 +152,10 @@ def _joined(parts: list[Any]) -> Tensor:
 class _SelfAttention(nn.Module):
     def __init__(self, spec: specs.TransformerLayer) -> None:
         super().__init__()
-        self.spec = spec
+        heads, channels = spec.heads, spec.width // spec.heads
+        self.core = Attention(
+            specs.Attention(heads, heads, channels, spec.mask, layout=spec.layout)
+        )
         prefix = "self_attention.layernorm_qkv."
         shapes = {
             name.removeprefix(prefix): shape
@@ -118,17 +166,7 @@ class _SelfAttention(nn.Module):
         self.proj = Linear(specs.Linear(spec.width, spec.width, spec.bias))
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
-        batch_first = self.spec.layout == "bshd"
-        qkv = self.layernorm_qkv(x).unflatten(-1, (3, self.spec.heads, -1))
-        query, key, value = qkv.permute((2, 0, 3, 1, 4) if batch_first else (2, 1, 3, 0, 4))
-        causal = "causal" in self.spec.mask
-        if padding is None:
-            context = F.scaled_dot_product_attention(query, key, value, is_causal=causal)
-        else:
-            visible = (~padding).expand(-1, -1, padding.shape[-1], -1)
-            visible = visible.tril() if causal else visible.contiguous()
-            context = F.scaled_dot_product_attention(query, key, value, visible)
-        return self.proj(context.permute((0, 2, 1, 3) if batch_first else (2, 0, 1, 3)).flatten(2))
+        return self.proj(self.core(self.layernorm_qkv(x), padding))
 
 
 class TransformerLayer(nn.Module):
@@ -147,6 +185,8 @@ BY_SPEC: dict[type, Callable[[Any], nn.Module]] = {
     specs.Linear: Linear,
     specs.LayerNormLinear: LayerNormLinear,
     specs.LayerNormMLP: LayerNormMLP,
+    specs.GroupedLinear: GroupedLinear,
+    specs.Attention: Attention,
     specs.TransformerLayer: TransformerLayer,
 }
 

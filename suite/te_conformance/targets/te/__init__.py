@@ -1,4 +1,4 @@
-"""The `te` target. This is the only file that imports Transformer Engine."""
+"""The `te` target. Only this package imports Transformer Engine."""
 
 import importlib.util
 import inspect
@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, get_args
 from unittest import mock
 
 import torch  # Before TE, whose core library needs the NCCL that torch loads.
@@ -18,8 +18,24 @@ from torch import Tensor, nn
 from te_conformance import spec as specs
 from te_conformance.machine.capabilities import release
 from te_conformance.machine.description import TeInstall
-from te_conformance.spec import Format, ModuleSpec, Recipe
-from te_conformance.targets.base import Cast, ScalingState, load_weights
+from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
+from te_conformance.targets.base import BlockCast, Cast, ScalingState, dtype_of, load_weights
+from te_conformance.targets.te import blocks
+from te_conformance.targets.te.modules import construct
+
+_RECIPES = {
+    "delayed": "DelayedScaling",
+    "current": "Float8CurrentScaling",
+    "block_scaling": "Float8BlockScaling",
+    "mxfp8": "MXFP8BlockScaling",
+    "nvfp4": "NVFP4BlockScaling",
+}
+_SUPPORT_QUERIES = {
+    "fp8": "is_fp8_available",
+    "block_scaling": "is_fp8_block_scaling_available",
+    "mxfp8": "is_mxfp8_available",
+    "nvfp4": "is_nvfp4_available",
+}
 
 # Where each operand's state sits in a module's `fp8_meta`.
 Slots = dict[str, tuple[str, int]]
@@ -49,11 +65,19 @@ def probe(has_gpu: bool) -> TeInstall:
             warnings.simplefilter("ignore")  # Under `-W error` a warning would look like breakage.
             import_module("transformer_engine.pytorch")
         simulated = getattr(import_module("transformer_engine_torch"), "SIMULATED", False)
-        available, reason = _state().is_fp8_available() if has_gpu or simulated else (True, "")
+        refusals = _refusals() if has_gpu or simulated else {}
         version = import_module("transformer_engine").__version__
     except Exception as error:  # A broken install raises almost anything but ImportError.
         return TeInstall(import_error=f"{type(error).__name__}: {error}")
-    return TeInstall(version, fp8_refusal=None if available else reason, simulated=simulated)
+    return TeInstall(version, None, refusals.pop("fp8", None), refusals, simulated)
+
+
+def _refusals() -> dict[str, str]:
+    answers = {
+        name: getattr(_state(), query, lambda: (False, "this release does not have it"))()
+        for name, query in _SUPPORT_QUERIES.items()
+    }
+    return {name: reason for name, (available, reason) in answers.items() if not available}
 
 
 def _state() -> Any:
@@ -71,6 +95,7 @@ def _with_fused_qkv(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 class TeTarget:
     name = "te"
+    emulated: frozenset[str] = frozenset()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -78,9 +103,9 @@ class TeTarget:
         self.recipes = import_module("transformer_engine.common.recipe")
         self.mlp_slots = _mlp_slots(release(import_module("transformer_engine").__version__))
         self.features = frozenset(
-            {"Norm", "Linear", "LayerNormLinear", "LayerNormMLP", "TransformerLayer"}
-            | {"delayed", "cast", "gemm", "fp8_weights", "amp"}
-            | ({"current"} if hasattr(self.recipes, "Float8CurrentScaling") else set())
+            {kind.__name__ for kind in get_args(ModuleSpec)}
+            | {name for name, kind in _RECIPES.items() if hasattr(self.recipes, kind)}
+            | {"cast", "gemm", "fp8_weights", "amp"}
             | ({"rolls_zero_amax"} if os.getenv("NVTE_UNFUSED_FP8_UPDATE") == "1" else set())
         )
 
@@ -92,12 +117,12 @@ class TeTarget:
         **options: object,
     ) -> nn.Module:
         """`options` go to TE's constructor."""
-        options |= {"params_dtype": next(iter(weights.values())).dtype, "device": self.device}
+        options |= {"params_dtype": dtype_of(weights), "device": self.device}
         if stored_as and isinstance(spec, specs.TransformerLayer):  # TE cannot split an FP8 weight.
             options |= {"fuse_qkv_params": True, "qkv_weight_interleaved": False}
             weights = _with_fused_qkv(weights)
         with self._storing(stored_as):
-            module = self._construct(spec, **options)
+            module = construct(spec, **options)
         return load_weights(module, weights)
 
     def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
@@ -110,6 +135,14 @@ class TeTarget:
         transposed = () if fp8._transpose is None else (fp8._transpose.T,)
         amax = None if scale is None else quantizer.amax.reshape(())
         return Cast((fp8._data, *transposed), fp8._scale_inv.reshape(()), amax)
+
+    def cast_blocks(
+        self, x: Tensor, recipe: Recipe, operand: Operand
+    ) -> tuple[BlockCast, BlockCast]:
+        return blocks.CASTS[recipe.scaling](x, operand)
+
+    def decode_mxfp8(self, codes: Tensor, scale_codes: Tensor) -> Tensor:
+        return blocks.decode_mxfp8(codes, scale_codes)
 
     def gemm(
         self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False
@@ -177,53 +210,16 @@ class TeTarget:
             return self.te.autocast(recipe=self._recipe(recipe), **options)
         return self.te.fp8_autocast(fp8_recipe=self._recipe(recipe), **options)
 
-    def _construct(self, spec: ModuleSpec, **options: object) -> nn.Module:
-        if not isinstance(spec, specs.Linear):
-            options["zero_centered_gamma"] = spec.zero_centered_gamma
-        if isinstance(spec, specs.Norm):
-            options["dtype"] = options.pop("params_dtype")
-            return getattr(self.te, spec.norm)(spec.width, eps=specs.NORM_EPS, **options)
-        options["bias"] = spec.bias != "off"
-        if spec.bias == "returned":
-            options["return_bias"] = True
-        match spec:
-            case specs.Linear():
-                return self.te.Linear(spec.width, spec.out, **options)
-            case specs.LayerNormLinear():
-                return self.te.LayerNormLinear(
-                    spec.width, spec.out, normalization=spec.norm, **options
-                )
-            case specs.LayerNormMLP():
-                return self.te.LayerNormMLP(
-                    spec.width,
-                    spec.ffn,
-                    normalization=spec.norm,
-                    activation=spec.activation,
-                    **options,
-                )
-            case specs.TransformerLayer():
-                return self.te.TransformerLayer(
-                    spec.width,
-                    spec.ffn,
-                    spec.heads,
-                    normalization=spec.norm,
-                    activation=spec.activation,
-                    self_attn_mask_type=spec.mask,
-                    attn_input_format=spec.layout,
-                    hidden_dropout=0.0,
-                    attention_dropout=0.0,
-                    **options,
-                )
-
     def _recipe(self, recipe: Recipe) -> object:
         format = self.recipes.Format[recipe.format]
-        if recipe.scaling == "current":
-            return self.recipes.Float8CurrentScaling(fp8_format=format)
+        if recipe.scaling != "delayed":
+            return getattr(self.recipes, _RECIPES[recipe.scaling])(fp8_format=format)
         return self.recipes.DelayedScaling(
             fp8_format=format,
             margin=recipe.margin,
             amax_history_len=recipe.history,
             amax_compute_algo=recipe.amax_algo,
+            fp8_dpa=recipe.attention,
         )
 
     def _storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:

@@ -1,3 +1,5 @@
+"""Fixtures that several files of checks share."""
+
 from collections.abc import Callable
 
 import pytest

@@ -1,0 +1,73 @@
+"""DotProductAttention computes attention, with each mask and on each backend."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from te_conformance.checks.cases import ATTENTION, Case, cross
+from te_conformance.judge.measure import Expectations, Measure
+from te_conformance.judge.modules import judge_module
+from te_conformance.reference.arithmetic import Exact, Ideal
+from te_conformance.spec import BF16, FP16, FP32, Attention, Precision, Recipe
+from te_conformance.targets.base import Target, Unavailable
+from te_conformance.workloads.problems import Problem, Results
+
+pytestmark = pytest.mark.numerics
+
+
+@pytest.mark.parametrize(("case", "precision"), cross(ATTENTION, [FP32, BF16, FP16]))
+def test_attention_is_exact_but_for_rounding(
+    target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    problem = case.draw(precision, seed)
+    expect(*judged(problem, precision, problem.settle(target, None)))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize(("case", "precision"), cross(ATTENTION, [BF16]))
+@pytest.mark.parametrize(
+    "backend",
+    [*(pytest.param(b, marks=pytest.mark.only_on("cuda")) for b in ("flash", "fused")), "unfused"],
+)
+def test_each_attention_backend_is_exact_but_for_rounding(
+    target: Target, backend: str, case: Case, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    problem = replace(case, spec=replace(case.spec, backend=backend)).draw(precision, seed)  # type: ignore[call-arg,arg-type]
+    expect(*judged(problem, precision, if_available(problem, target, None)))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize(
+    "case", [Case("plain", Attention(heads=2, kv_heads=2, channels=128), tokens=(256, 2))]
+)
+@pytest.mark.parametrize(
+    "precision", [Precision(torch.bfloat16, Recipe("delayed", attention=True))]
+)
+def test_fp8_attention_errs_as_fp8_does(
+    target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    """cuDNN does not say where it rounds, so these are bounds and not a reference."""
+    problem = case.draw(precision, seed)
+    got = if_available(problem, target, precision.recipe)
+    size = "one FP8 cast costs 2.6% to 5.2% and a result passes up to eight; BF16 costs under 0.6%"
+    shrink = "small attention weights flush to zero, which loses a few percent at most"
+    for name, exact in problem.solve(Exact()).items():
+        error = ((got[name] - exact).norm() / exact.norm()).item()
+        gain = ((got[name] * exact).sum() / exact.square().sum()).item()
+        expect(
+            Measure(f"{name}, relative error", error, size, low=0.015, high=0.25, best=0.06),
+            Measure(f"{name}, gain", gain, shrink, low=0.95, high=1.05, best=1),
+        )
+
+
+def if_available(problem: Problem, target: Target, recipe: Recipe | None) -> Results:
+    try:
+        return problem.settle(target, recipe)
+    except Unavailable as error:
+        pytest.skip(f"{'FP8 attention' if recipe else 'an attention case'}: {error}")
+
+
+def judged(problem: Problem, precision: Precision, got: Results) -> list[Measure]:
+    exact, ideal = problem.solve(Exact()), problem.solve(Ideal(precision))
+    return judge_module(problem.spec, precision, got, exact, ideal)

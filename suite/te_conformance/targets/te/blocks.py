@@ -1,0 +1,96 @@
+"""TE's block quantizers, set up as its recipes do, and the layouts of what they store."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_conformance.spec import Operand
+from te_conformance.targets.base import BlockCast
+
+Copies = tuple[BlockCast, BlockCast]
+
+_FP4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+def _quantizer(file: str, name: str, **options: object) -> Any:
+    if not file.startswith("nvfp4"):
+        options["fp8_dtype"] = import_module("transformer_engine_torch").DType.kFloat8E4M3
+    kind = getattr(import_module(f"transformer_engine.pytorch.tensor.{file}"), name)
+    return kind(rowwise=True, columnwise=True, **options)
+
+
+def _copy(elements: Tensor, scales: Tensor, block: tuple[int, int]) -> BlockCast:
+    """The scales may be padded."""
+    spread = scales.cpu().double().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return BlockCast(elements, spread[: elements.shape[0], : elements.shape[1]])
+
+
+def _e4m3(codes: Tensor) -> Tensor:
+    return codes.cpu().view(torch.float8_e4m3fn).float()
+
+
+def _block_scaling(x: Tensor, operand: Operand) -> Copies:
+    square = operand == "weight"
+    file, name = "float8_blockwise_tensor", "Float8BlockQuantizer"
+    cast = _quantizer(file, name, block_scaling_dim=2 if square else 1)(x)
+
+    def copy(codes: Tensor, scales: Tensor) -> BlockCast:
+        return _copy(_e4m3(codes), scales if square else scales.T, (128 if square else 1, 128))
+
+    return (
+        copy(cast._rowwise_data, cast._rowwise_scale_inv),
+        copy(cast._columnwise_data, cast._columnwise_scale_inv),
+    )
+
+
+def _mxfp8(x: Tensor, operand: Operand) -> Copies:
+    cast = _quantizer("mxfp8_tensor", "MXFP8Quantizer")(x)
+
+    def copy(codes: Tensor, exponents: Tensor) -> BlockCast:
+        return _copy(_e4m3(codes), exponents.cpu().view(torch.float8_e8m0fnu).float(), (1, 32))
+
+    return (
+        copy(cast._rowwise_data, cast._rowwise_scale_inv),
+        copy(cast._columnwise_data.T, cast._columnwise_scale_inv.T),
+    )
+
+
+def _nvfp4(x: Tensor, operand: Operand) -> Copies:
+    weight = operand == "weight"
+    cast = _quantizer(
+        "nvfp4_tensor",
+        "NVFP4Quantizer",
+        with_rht=not weight,
+        with_post_rht_amax=not weight,
+        with_2d_quantization=weight,
+        stochastic_rounding=operand == "gradient",
+    )(x)
+
+    def copy(pairs: Tensor, scales: Tensor, amax: Tensor) -> BlockCast:
+        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).cpu().long()
+        elements = torch.tensor(_FP4_MAGNITUDES)[codes & 7] * (1 - (codes >> 3) * 2)
+        return _copy(elements, _e4m3(scales).double() * amax.item() / (448 * 6), (1, 16))
+
+    return (
+        copy(cast._rowwise_data, cast._rowwise_scale_inv, cast._amax_rowwise),
+        copy(cast._columnwise_data, cast._columnwise_scale_inv, cast._amax_columnwise),
+    )
+
+
+def decode_mxfp8(codes: Tensor, scale_codes: Tensor) -> Tensor:
+    cast = _quantizer("mxfp8_tensor", "MXFP8Quantizer")(
+        torch.zeros_like(codes, dtype=torch.float32)
+    )
+    cast._rowwise_data.copy_(codes)
+    cast._rowwise_scale_inv[: len(scale_codes), : scale_codes.shape[1]] = scale_codes
+    return cast.dequantize(dtype=torch.float32)
+
+
+CASTS: dict[str, Callable[[Tensor, Operand], Copies]] = {
+    "block_scaling": _block_scaling,
+    "mxfp8": _mxfp8,
+    "nvfp4": _nvfp4,
+}
