@@ -1,0 +1,65 @@
+"""Puts a plan into effect without touching the model's modules, parameters or checkpoints."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+
+from torch import nn
+
+from te_conformance.audit import layers, libraries
+from te_conformance.audit.errors import AuditError
+from te_conformance.audit.layers import Layer
+from te_conformance.audit.switches import PRECISIONS, Switch
+from te_conformance.store.plans import Plan, PrecisionName, is_fp8
+
+
+class Applied:
+    """Lasts until `remove`, or to the end of a `with` block."""
+
+    def __init__(
+        self, model: nn.Module, precisions: Mapping[str, PrecisionName], target: str | None
+    ) -> None:
+        found = layers.find(model)
+        check(found, precisions)
+        self.switches = {
+            name: _switch(found[name], precision, target) for name, precision in precisions.items()
+        }
+        self._before = {name: vars(found[name].module).get("forward") for name in precisions}
+        for switch in self.switches.values():
+            vars(switch.layer.module)["forward"] = switch
+
+    def remove(self) -> None:
+        while self._before:
+            name, before = self._before.popitem()
+            attributes = vars(self.switches[name].layer.module)
+            attributes.pop("forward", None)
+            if before:
+                attributes["forward"] = before
+
+    def __enter__(self) -> "Applied":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def apply(model: nn.Module, plan: Plan, *, target: str | None = None) -> Applied:
+    """Plain linear layers get their FP8 from `target`. TE's modules always run on TE."""
+    return Applied(model, plan.precisions, target)
+
+
+def check(found: Mapping[str, Layer], precisions: Mapping[str, PrecisionName]) -> None:
+    for name, precision in precisions.items():
+        if name not in found:
+            hint = "".join(f"; the nearest is {n!r}" for n in get_close_matches(name, found, n=1))
+            raise AuditError(f"the plan names {name!r}, which is no layer of this model{hint}")
+        layer = found[name]
+        if problem := layer.why_fixed() or (is_fp8(precision) and layer.why_not_fp8()):
+            raise AuditError(f"{name!r} cannot run in {precision}: {problem}")
+
+
+def _switch(layer: Layer, precision: PrecisionName, wanted: str | None) -> Switch:
+    name = libraries.choose(layer.library or wanted, layer.device, is_fp8(precision))
+    target, recipe = libraries.target_named(name, layer.device), PRECISIONS[precision].recipe
+    if recipe and recipe.scaling not in target.features:
+        raise AuditError(f"{layer.name!r} cannot run in {precision}: this TE lacks that recipe")
+    return Switch(layer, target, precision)

@@ -1,0 +1,46 @@
+"""What is wrong with an operand, from its readings."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from te_conformance.audit.readings import Reading
+from te_conformance.reference.formats import FORMATS
+
+Kind = Literal["not finite", "outliers", "collapsed scale", "stale scale", "tiny gradient"]
+
+# Rounding to m mantissa bits moves a normal number by at most 2^-(m+1) of itself. A larger error
+# can only come from values that lie under the format's range.
+BULK_ERROR = {name: 2.0 ** -(format.mantissa_bits + 1) for name, format in FORMATS.items()}
+# Delayed scaling clips a little whenever a range grows: docs/audit.md has how much in healthy runs.
+STALE_REACH = 16.0
+# FP16's smallest number. E5M2 needs a scale to hold even 256 times as much.
+TINY = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    operand: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} ({self.operand}: {self.detail})"
+
+
+def judge(operand: str, now: Reading, before: Reading | None = None) -> list[Finding]:
+    if not math.isfinite(now.amax):
+        return [Finding("not finite", operand, f"amax is {now.amax}")]
+    found, limit = [], BULK_ERROR[now.format]
+    lost = f"{now.flushed:.0%} of values flush to zero"
+    if now.fresh_bulk_error > limit:
+        found.append(Finding("outliers", operand, f"beside amax {now.amax:.3g}, {lost}"))
+    if now.reach > STALE_REACH:
+        found.append(Finding("stale scale", operand, f"amax is {now.reach:.3g} times what fits"))
+    elif before and before.scale == now.scale == 1 and before.amax > 0 and now.reach != 1:
+        found.append(Finding("stale scale", operand, "it has stayed at 1"))
+    elif now.reach < 1 and now.bulk_error > limit + now.fresh_bulk_error:
+        found.append(Finding("collapsed scale", operand, f"at {now.scale:.3g}, {lost}"))
+    if operand.endswith("gradient") and 0 < now.amax < TINY:
+        found.append(Finding("tiny gradient", operand, f"amax is {now.amax:.3g}"))
+    return found

@@ -1,0 +1,33 @@
+"""Sees whether torch is asked to multiply FP8 matrices."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_GEMMS = {"_scaled_mm", "_scaled_mm_v2", "mm", "addmm", "matmul", "linear"}
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class GemmSpy(TorchFunctionMode):
+    """A dispatch mode would see more, but torch picks other kernels under one."""
+
+    saw_fp8 = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if getattr(func, "__name__", "").partition(".")[0] in _GEMMS:
+            self.saw_fp8 |= any(map(_holds_fp8, args))
+        return func(*args, **kwargs or {})
+
+
+def _holds_fp8(x: object) -> bool:
+    stored = getattr(x, "_data", x)  # torchao's wrapper shows the dtype from before the cast.
+    return isinstance(stored, Tensor) and stored.dtype in _FP8

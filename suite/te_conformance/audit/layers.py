@@ -1,0 +1,91 @@
+"""Finds a model's layers: the modules that own GEMMs, each of which runs in one precision."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from te_conformance.audit.errors import AuditError
+from te_conformance.audit.libraries import library_of
+
+MULTIPLE = 16  # What CUDA's FP8 GEMMs ask of every dimension, forward and backward together.
+_KNOWN_FORWARDS = ("torch.nn.modules.linear", "transformers.pytorch_utils", "torchao.float8.")
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    module: Any
+    library: str | None
+    """The target whose module this is. A plain linear layer has none."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    def weights(self) -> dict[str, Tensor]:
+        """Each GEMM's `[out, in]` matrix, by the prefix of its operands' names."""
+        module = self.module
+        if self.library is None:
+            return {"": module.weight.T if _is_conv1d(module) else module.weight}
+        if hasattr(module, "fc1_weight"):
+            return {"fc1_": module.fc1_weight, "fc2_": module.fc2_weight}
+        parts = [p for p in module.parameters(recurse=False) if p.dim() == 2]
+        return {"": parts[0] if len(parts) == 1 else torch.cat(parts)}  # Query, key and value.
+
+    def why_not_fp8(self) -> str | None:
+        for weight in self.weights().values():
+            if any(side % MULTIPLE for side in weight.shape):
+                shape = " x ".join(map(str, weight.shape))
+                return f"its weight is {shape}, and FP8 GEMMs need multiples of {MULTIPLE}"
+        return None
+
+    def why_fixed(self) -> str | None:
+        """Why its precision cannot be chosen from outside."""
+        forward = type(self.module).forward
+        if self.library is None and not forward.__module__.startswith(_KNOWN_FORWARDS):
+            return f"{type(self.module).__name__} has a forward of its own"
+        if not hasattr(self.module.forward, "engine") and "forward" in vars(self.module):
+            return "its forward has been replaced"
+        if any(map(is_quantized, self.weights().values())):
+            return "its weight is stored quantized"
+        return None
+
+
+def find(model: nn.Module) -> dict[str, Layer]:
+    if not isinstance(model, nn.Module):
+        raise AuditError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    layers = {
+        name: Layer(name, module, library)
+        for name, module in model.named_modules()
+        if (library := library_of(module)) or isinstance(module, nn.Linear) or _is_conv1d(module)
+    }
+    if not layers:
+        raise AuditError(f"{type(model).__name__} has no linear layer that the audit knows")
+    return layers
+
+
+def split_input(
+    args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Tensor, Sequence[Any], Mapping[str, Any]]:
+    """A call's input, whether it came by position or by name, and the other arguments."""
+    if args:
+        return args[0], args[1:], kwargs
+    key = next(key for key, value in kwargs.items() if isinstance(value, Tensor))
+    return kwargs[key], (), {k: v for k, v in kwargs.items() if k != key}
+
+
+def main_output(output: Any) -> Tensor:
+    """TE's layers may return a bias or a norm's output after it."""
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def is_quantized(x: Tensor) -> bool:
+    return x.dtype.itemsize == 1 or hasattr(x, "_quantizer")
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """Hugging Face's linear layer with a transposed weight."""
+    return hasattr(module, "nf") and any(k.__name__ == "Conv1D" for k in type(module).__mro__)

@@ -1,0 +1,100 @@
+"""Writes an audit to a folder: the plan, two plots and a page that shows them."""
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from te_conformance.audit import table
+from te_conformance.audit.planning import Survey
+from te_conformance.spec import OPERANDS
+from te_conformance.store.files import BadFile
+from te_conformance.store.plans import Plan
+
+PLOTTED, BARS = 8, 20
+_COLOURS = {"fp8_current": "C0", "fp8_delayed": "C9", "bf16": "C1", "fp16": "C4", "fp32": "C3"}
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="te-conformance-audit-version" content="1">
+<title>FP8 audit of {{ subject }}</title>
+<style>
+body { font: 15px system-ui, sans-serif; margin: 2em }
+img { max-width: 100% }
+table { border-collapse: collapse }
+th, td { border-bottom: 1px solid #ccc; padding: .2em .6em; text-align: left }
+</style>
+<h1>FP8 audit of {{ subject }}</h1>
+<pre>{{ verdict | join("\n") }}</pre>
+<p>The plan is in <a href="plan.json">plan.json</a>.</p>
+<img src="harm.png" alt="The layers that FP8 harms most">
+<img src="amax.png" alt="The amax of the worst layers, batch by batch">
+<table>
+<tr>{% for heading in headings %}<th>{{ heading }}</th>{% endfor %}</tr>
+{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}</table>
+</html>
+"""
+
+
+def write(folder: Path, subject: str, survey: Survey, verdict: Sequence[str]) -> None:
+    _save_beside_older(survey.plan, folder / "plan.json")
+    with matplotlib.rc_context({"text.parse_math": False}):  # A layer's name may hold a $.
+        _harm(survey).savefig(folder / "harm.png")
+        _amax(survey).savefig(folder / "amax.png")
+    reasons = {name: choice.reason for name, choice in survey.plan.layers.items()}
+    names = table.worst_first(survey)
+    rows = [[*row, reasons.get(n, "")] for n, row in zip(names, table.rows(survey), strict=True)]
+    page = jinja2.Template(_PAGE, autoescape=True).render(
+        subject=subject, verdict=verdict, headings=[*table.HEADINGS, "reason"], rows=rows
+    )
+    (folder / "index.html").write_text(page, encoding="utf-8")
+
+
+def _save_beside_older(plan: Plan, path: Path) -> None:
+    """Somebody may have edited the plan that is there."""
+    try:
+        differs = Plan.load(path) != plan
+    except BadFile:
+        differs = path.exists()
+    if differs:
+        free = (older for n in count(1) if not (older := path.with_suffix(f".{n}.json")).exists())
+        path.rename(next(free))
+    plan.save(path)
+
+
+def _harm(survey: Survey) -> Figure:
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    axes, harm = figure.subplots(), survey.fp8_harm
+    names = sorted(harm, key=harm.__getitem__)[-BARS:]
+    for precision, colour in _COLOURS.items():
+        bars = {i: harm[n] for i, n in enumerate(names) if survey.plan.precisions[n] == precision}
+        if bars:
+            axes.barh(list(bars), list(bars.values()), color=colour, label=precision)
+    axes.set_yticks(range(len(names)), [table.shown(name) for name in names])
+    axes.set_xlabel("estimated share of the harm of FP8 in every layer")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    if names:
+        axes.legend(title="planned")
+    return figure
+
+
+def _amax(survey: Survey) -> Figure:
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    worst, lines = table.worst_first(survey)[:PLOTTED], {}
+    for axes, kind in zip(figure.subplots(1, len(OPERANDS)), OPERANDS, strict=True):
+        axes.set(title=f"amax of the {kind}", xlabel="batch", yscale="log")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        for colour, name in enumerate(worst):
+            for operand, history in survey.layers[name].readings.items():
+                points = {r.step + 1: r.amax for r in history if r.amax > 0}
+                if operand.endswith(kind) and points:
+                    (lines[name],) = axes.plot(list(points), list(points.values()), f"C{colour}o-")
+    figure.legend(lines.values(), map(table.shown, lines), loc="outside lower center", ncols=2)
+    return figure

@@ -1,0 +1,80 @@
+"""Checks a plan on batches that it was not made from."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from te_conformance.audit import applying, layers
+from te_conformance.audit.trials import Loss, Trials
+from te_conformance.audit.watching import Watch
+from te_conformance.judge.measure import Measure
+from te_conformance.store.plans import Plan, is_fp8
+
+NAMED = 5
+
+
+@dataclass(frozen=True)
+class Verification:
+    plan: Plan
+    error: float
+    loss: float
+    reference_loss: float
+    fp8_share: float
+    """Of the layers' FLOPs, how much really ran in FP8."""
+    astray: list[str]
+    """Layers that ran in FP8 against the plan, or did not where it says so."""
+
+    @property
+    def measures(self) -> list[Measure]:
+        budget, planned = self.plan.budget, self.plan.precisions
+        return [
+            Measure(
+                f"relative error of the {budget.on}",
+                self.error,
+                "it is the plan's budget",
+                high=budget.limit,
+                where=f"the loss is {self.loss:.5g}, and {self.reference_loss:.5g} in FP32",
+            ),
+            Measure(
+                "layers that did not run as planned",
+                len(self.astray),
+                "FP8 must run where it is planned, and nowhere else",
+                high=0,
+                where=", ".join(f"{n!r} (planned {planned[n]})" for n in self.astray[:NAMED]),
+            ),
+        ]
+
+    @property
+    def passed(self) -> bool:
+        return all(measure.passed for measure in self.measures)
+
+
+def verify(
+    model: nn.Module,
+    batches: Iterable[Any],
+    loss: Loss,
+    plan: Plan,
+    *,
+    target: str | None = None,
+    as_is: bool = False,
+) -> Verification:
+    """Applies the plan while it measures. With `as_is`, the model must follow it by itself."""
+    applying.check(layers.find(model), plan.precisions)
+    return verify_on(Trials(model, batches, loss, plan.budget), plan, target, as_is)
+
+
+def verify_on(trials: Trials, plan: Plan, target: str | None, as_is: bool = False) -> Verification:
+    with nullcontext() if as_is else applying.apply(trials.model, plan, target=target):
+        if "fp8_delayed" in plan.precisions.values():
+            trials.warm_up()
+        with Watch(trials.model) as watch:
+            error, loss = trials.measure()
+    astray = [
+        name
+        for name, precision in plan.precisions.items()
+        if (not watch.layers[name].ran_fp8 if is_fp8(precision) else watch.layers[name].fp8_calls)
+    ]
+    return Verification(plan, error, loss, trials.reference_loss, watch.fp8_share, astray)
