@@ -2,26 +2,12 @@
 
 import pytest
 
+from generated_reports import timing
 from te_conformance.report import timings
-from te_conformance.store.timings import TimingResult
-from test_timing_judge import entry, steady
 
 
 def result(workload, precision, ms, host_bound=False):
-    unknown = dict.fromkeys(
-        ["rate", "share_of_peak", "over_do_bench", "weight_bytes", "disturbance"]
-    )
-    return TimingResult(
-        target="te",
-        workload=workload,
-        precision=precision,
-        entry=entry(steady(ms)),
-        spread=0,
-        host_bound=host_bound,
-        unit="",
-        telemetry={},
-        **unknown,
-    )
+    return timing(workload, ms, precision, host_bound)
 
 
 @pytest.mark.parametrize(

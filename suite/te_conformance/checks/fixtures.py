@@ -1,10 +1,13 @@
 """Fixtures that several files of checks share."""
 
+import math
 from collections.abc import Callable
 
 import pytest
 
+from te_conformance.judge.training import largest_value
 from te_conformance.spec import Precision
+from te_conformance.store.results import Evidence, Operand, Training
 from te_conformance.targets.base import Target
 from te_conformance.workloads.gpt import GPT, Size
 from te_conformance.workloads.rig import Rigs
@@ -18,7 +21,10 @@ def runs() -> dict[tuple[str, Size, Precision], Run]:
 
 @pytest.fixture
 def trained(
-    target: Target, runs: dict[tuple[str, Size, Precision], Run], progress: Callable[[str], None]
+    target: Target,
+    runs: dict[tuple[str, Size, Precision], Run],
+    progress: Callable[[str], None],
+    evidence: Evidence,
 ) -> Trained:
     """Trains each model once, however many checks judge it."""
 
@@ -26,6 +32,7 @@ def trained(
         key = (target.name, size, precision)
         if key not in runs:
             runs[key] = train(GPT(target, size, precision, SEED), progress)
+            evidence.training.append(_curves(runs[key], size, precision))
             target.reset()
         return runs[key]
 
@@ -35,3 +42,20 @@ def trained(
 @pytest.fixture
 def new_rig(target: Target, precision: Precision, seed: int) -> Rigs:
     return Rigs(target, precision, seed)
+
+
+def _curves(run: Run, size: Size, precision: Precision) -> Training:
+    def brief(values: list[float]) -> list[float | None]:
+        return [float(f"{value:.4g}") if math.isfinite(value) else None for value in values]
+
+    operands = {
+        name: Operand(
+            scales=brief(run.scales[name].tolist()),
+            amaxes=brief(run.amaxes[name].tolist()),
+            saturated_steps=int((peaks > largest_value(name, precision.recipe)).sum()),
+        )
+        for name, peaks in run.peaks.items()
+        if precision.recipe
+    }
+    losses = brief(run.losses)
+    return Training(size=size.name, precision=str(precision), losses=losses, operands=operands)

@@ -1,5 +1,6 @@
 """The tensor cores compute what their architecture should, under load, every time."""
 
+import hashlib
 from collections.abc import Callable
 
 import pytest
@@ -14,6 +15,7 @@ from te_conformance.machine.telemetry import THROTTLING, Card, watching
 from te_conformance.reference import scaling
 from te_conformance.reference.formats import E4M3
 from te_conformance.spec import Format
+from te_conformance.store.results import Evidence
 from te_conformance.targets.base import Target
 from te_conformance.workloads import probe
 from te_conformance.workloads.soak import soak
@@ -32,7 +34,7 @@ Multiply = Callable[[Tensor, Tensor, bool, Format], Tensor]
 
 
 @pytest.fixture
-def multiply(target: Target, expect: Expectations) -> Multiply:
+def multiply(target: Target, evidence: Evidence, expect: Expectations) -> Multiply:
     """`a @ b.T` of FP8 values in FP32, computed twice."""
 
     def twice(a: Tensor, b: Tensor, fast: bool, format: Format) -> Tensor:
@@ -43,13 +45,14 @@ def multiply(target: Target, expect: Expectations) -> Multiply:
         expect(
             equal("bits of a repeated GEMM", second.view(torch.int32), first.view(torch.int32), why)
         )
+        evidence.fingerprints.append(hashlib.sha256(first.numpy().tobytes()).hexdigest()[:16])
         return first
 
     return twice
 
 
 def test_the_device_adds_as_its_architecture_does(
-    target: Target, multiply: Multiply, machine: Machine, notes: list[str], expect: Expectations
+    target: Target, multiply: Multiply, machine: Machine, evidence: Evidence, expect: Expectations
 ) -> None:
     found = probe.probe(lambda a, b, fast: multiply(a, b, fast, "E5M2"))
     capability = machine.gpu.capability if machine.gpu else (0, 0)
@@ -61,10 +64,10 @@ def test_the_device_adds_as_its_architecture_does(
         if found == published
         else f"; the published one {published}"
     )
-    notes.append(f"accumulator: {found}{remark}")
+    evidence.notes.append(f"accumulator: {found}{remark}")
     if capability in SEEN_AS_PUBLISHED:
         why = "cards of this architecture have been seen to add as published"
-        expect(Measure("differences", found != published, why, high=0, where=notes[-1]))
+        expect(Measure("differences", found != published, why, high=0, where=evidence.notes[-1]))
 
 
 @pytest.mark.parametrize("fast", [False, True], ids=["promoted", "fast"])
@@ -94,7 +97,7 @@ def test_soak(
     soak_seconds: float,
     seed: int,
     progress: Callable[[str], None],
-    notes: list[str],
+    evidence: Evidence,
     expect: Expectations,
 ) -> None:
     card = Card(machine.gpu.uuid) if machine.gpu else None
@@ -103,8 +106,9 @@ def test_soak(
         result = soak(target, soak_seconds, seed, progress)
 
     early, late = result.early_and_late()
+    evidence.rates["soak TFLOP/s"] = late
     heat = telemetry.known("temperature_c")
-    notes.append(
+    evidence.notes.append(
         f"soak: {result.calls} GEMMs, {early:.3g} TFLOP/s early and {late:.3g} late, "
         f"verifying leaves {result.share_of_bare_rate:.0%} of that, temperature "
         + (f"{heat[0]} to {max(heat)} C" if heat else "unknown")

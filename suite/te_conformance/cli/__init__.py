@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from te_conformance import __version__
-from te_conformance.cli import baselines, run
+from te_conformance.cli import audit, baselines, doctor, nodes, reports, run
 from te_conformance.store.files import BadFile
 
 
@@ -17,10 +17,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help="run the checks; takes pytest's arguments")
-    baselines.add_to(commands)
-    options = parser.parse_args(args)
+    for part in (doctor, reports, baselines, nodes, audit):
+        part.add_to(commands)
+    options, rest = parser.parse_known_args(args)
+    if rest and "pytest_args" not in options:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.pytest_args = rest
     try:
         return options.command(options)
-    except BadFile as error:
+    except (BadFile, OSError, argparse.ArgumentTypeError) as error:
         print(f"te-conformance: {error}", file=sys.stderr)
         return 2

@@ -68,12 +68,21 @@ def judge(
     if baseline.workload_version != now.workload_version:
         return Verdict("no baseline", "the workload has changed since the baseline was saved")
     ratio = now.median_ms / baseline.median_ms
-    if cause := disturbance or _incomparable(baseline, now):
+    if cause := disturbance or incomparable(baseline, now):
         return Verdict("inconclusive", cause, ratio)
     try:
         return _confirmed(baseline.runs, now.runs[0], again, afresh, threshold)
     except CannotTell as error:
         return Verdict("inconclusive", f"a slowdown could not be confirmed: {error}", ratio)
+
+
+def between(before: Sequence[Run], after: Sequence[Run]) -> Verdict:
+    """For stored runs, which cannot be measured again."""
+    noise = _noise(before)
+    change, error = _change(before, after, noise)
+    if abs(change) <= max(math.log1p(noise.threshold), SIGMAS * error):
+        return Verdict("same", ratio=math.exp(change))
+    return Verdict("slower" if change > 0 else "faster", ratio=math.exp(change))
 
 
 def memory_limit(baseline: Entry) -> float:
@@ -85,7 +94,7 @@ def changed_stack(baseline: Entry, now: Entry) -> str:
     return ", ".join(changes(baseline.conditions, now.conditions))
 
 
-def _incomparable(baseline: Entry, now: Entry) -> str | None:
+def incomparable(baseline: Entry, now: Entry) -> str | None:
     then, here = baseline.conditions, now.conditions
     if then.power_limit_w and here.power_limit_w and then.power_limit_w != here.power_limit_w:
         return f"the power limit is {here.power_limit_w:g} W, and was {then.power_limit_w:g} W"
@@ -101,9 +110,7 @@ def _confirmed(
     afresh: Callable[[], Run],
     threshold: float | None,
 ) -> Verdict:
-    noise = ON_CPU if first.host_ms is None else GPU_BOUND
-    if any(map(is_host_bound, baseline)):
-        noise = HOST_BOUND
+    noise = _noise(baseline)
     large = math.log1p(noise.threshold if threshold is None else threshold)
 
     def suspicious(change: float, error: float) -> bool:
@@ -128,6 +135,12 @@ def _confirmed(
     if change > large:
         return Verdict("inconclusive", "the timings are too noisy to tell", ratio)
     return Verdict("faster" if -change > max(large, SIGMAS * error) else "same", ratio=ratio)
+
+
+def _noise(baseline: Sequence[Run]) -> Noise:
+    if baseline[0].host_ms is None:
+        return ON_CPU
+    return HOST_BOUND if any(map(is_host_bound, baseline)) else GPU_BOUND
 
 
 def _change(baseline: Sequence[Run], runs: Sequence[Run], noise: Noise) -> tuple[float, float]:

@@ -53,11 +53,15 @@ def judge_gap(fp8: Sequence[float], bf16: Sequence[float], size: str) -> Measure
     return Measure("mean loss, FP8 over BF16", ratio, why, low=1 - gap, high=1 + gap, best=1)
 
 
+def largest_value(operand: str, recipe: Recipe) -> float:
+    return FORMATS[recipe.format_of("gradient" if operand.endswith("gradient") else "input")].max
+
+
 def judge_scales(peaks: Mapping[str, Tensor], recipe: Recipe) -> list[Measure]:
     why = "far below 1 the scale has collapsed and values flush to zero; above 1 they keep clipping"
     measures = []
     for name, scaled in peaks.items():
-        top = FORMATS[recipe.format_of("gradient" if name.endswith("gradient") else "input")].max
+        top = largest_value(name, recipe)
         share = (scaled[-RECENT_STEPS:] / top).median().item()
         subject = f"{name}, median peak as a share of the FP8 maximum"
         measures.append(Measure(subject, share, why, low=COLLAPSED, high=SATURATING, best=1))

@@ -29,17 +29,23 @@ def detect(cpu_only: bool = False) -> Machine:
     )
 
 
+def cuda_error() -> str | None:
+    """Why no kernel runs. After a fatal error, none does for the rest of the process."""
+    try:
+        _launch_a_kernel()
+    except Exception as error:  # torch raises several types, none of them documented.
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
 def _find_gpu() -> tuple[Gpu | None, str | None]:
     if not torch.cuda.is_available() and not nvml.sees_gpu():
         return None, nvml.broken_driver()
     if torch.version.cuda is None:
         return None, f"torch {torch.__version__} was built without CUDA"
-    try:
-        _launch_a_kernel()
-    except Exception as error:  # torch raises several types, none of them documented.
+    if error := cuda_error():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
-        return None, str(error).strip().partition("\n")[0] + hint
+        return None, error + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})")
     found = torch.cuda.get_device_properties(torch.cuda.current_device())
     capability = (found.major, found.minor)
     uuid = str(found.uuid)

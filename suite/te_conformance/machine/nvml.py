@@ -18,6 +18,12 @@ def driver_version() -> str | None:
     return ask(pynvml.nvmlSystemGetDriverVersion)
 
 
+def driver_cuda() -> str | None:
+    """The newest CUDA that the driver was made for."""
+    number = ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    return f"{number // 1000}.{number % 1000 // 10}" if number else None
+
+
 def sees_gpu() -> bool:
     ask(pynvml.nvmlInit)
     return bool(ask(pynvml.nvmlDeviceGetCount))

@@ -4,12 +4,16 @@ pytest_plugins = [
     f"{__name__}.{part}"
     for part in (
         "options",
+        "workers",
         "session",
         "selection",
         "known_issues",
         "fixtures",
         "baselines",
         "timed",
+        "safety",
+        "records",
         "verdict",
+        "reporting",
     )
 ] + ["te_conformance.checks.fixtures"]

@@ -11,6 +11,7 @@ import torch
 from te_conformance.judge.measure import Expectations
 from te_conformance.machine.description import Machine
 from te_conformance.plugin.session import BENCH
+from te_conformance.store.results import Evidence
 from te_conformance.targets.base import Target
 
 PROGRESS_EVERY_SECONDS = 10
@@ -36,9 +37,8 @@ def expect() -> Expectations:
 
 
 @pytest.fixture
-def notes() -> list[str]:
-    """Findings that are no pass or fail. They appear in the verdict."""
-    return []
+def evidence() -> Evidence:
+    return Evidence()
 
 
 @pytest.fixture

@@ -1,13 +1,15 @@
 """Command-line options and markers."""
 
 import argparse
-import re
 from pathlib import Path
 
 import pytest
 
+from te_conformance.cli.values import duration, gpu_count
 from te_conformance.machine.capabilities import WHY_NOT
 from te_conformance.targets.registry import TARGETS
+
+REQUIREMENTS = [*WHY_NOT, "baseline"]
 
 SUBJECTS = {
     "numerics": "modules against float64 references",
@@ -49,14 +51,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add(
         "--require",
-        choices=[*WHY_NOT, "baseline"],
+        type=requirement,
+        metavar="NAME",
         action="append",
         default=[],
-        help="fail if this is missing; repeatable. fp8 means FP8 tensor cores",
+        help=f"fail without it; repeatable: {', '.join(REQUIREMENTS)}, gpus=N. fp8 is tensor cores",
     )
     add("--seed", type=seed, default=1234, help="seeds tensors and Hypothesis (default: 1234)")
     add("--cpu", action="store_true", help="test the CPU even where there is a GPU")
     add("--soak", type=duration, default=4.0, help="such as 90s, 10m or 2h; targets share it")
+    add("--deadline", type=duration, default=600.0, help="for each check (default: 10m)")
+    add("--report", metavar="DIR", type=Path, help="write results there; write it as --report=DIR")
+    add("--node-name", help="this machine's name in the report (default: its host name)")
     add("--save-baseline", action="store_true", help="store this run's timings as the baseline")
     add("--extend-baseline", action="store_true", help="add this run's timings to the baseline")
     add("--baseline-note", metavar="TEXT", help="stored with the timings, e.g. how TE was built")
@@ -83,12 +89,13 @@ def seed(text: str) -> int:
     return int(text)
 
 
-def duration(text: str) -> float:
-    given = re.fullmatch(r"(\d*\.?\d+) ?([smh])", text)
-    seconds = float(given[1]) * {"s": 1, "m": 60, "h": 3600}[given[2]] if given else 0
-    if not 0 < seconds <= 30 * 24 * 3600:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 90s, 10m or 2h, up to 30 days")
-    return seconds
+def requirement(text: str) -> str:
+    if text.startswith("gpus="):
+        gpu_count(text)
+    elif text not in REQUIREMENTS:
+        known = ", ".join([*REQUIREMENTS, "gpus=N"])
+        raise argparse.ArgumentTypeError(f"invalid choice: {text!r} (choose from {known})")
+    return text
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import pytest
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from te_conformance import __version__
-from te_conformance.machine import capabilities, detection
+from te_conformance.cli.values import gpu_count
+from te_conformance.machine import capabilities, detection, inventory
 from te_conformance.machine.description import Machine
 from te_conformance.machine.install_failures import likely_cause
 from te_conformance.paths import CHECKS
+from te_conformance.plugin import workers
 from te_conformance.targets import registry, te
 from te_conformance.targets.base import Target
 
@@ -40,8 +43,12 @@ def pytest_configure(config: pytest.Config) -> None:
     _write_only_to_scratch(config)
     if config.option.help or config.option.markers or not any(map(_reaches_checks, config.args)):
         return
+    workers.claim_gpu(config)
     machine = describe_machine(config.option.cpu)
-    if problem := _refusal(machine, config.option.target, config.option.require):
+    if problem := _refusal(machine, config.option.target, config.option.require) or _too_few(
+        config
+    ):
+        _discard_old_report(config)
         raise pytest.UsageError(problem)
     wanted = config.option.target or registry.TARGETS
     names = [name for name in wanted if not registry.why_unavailable(name, machine)]
@@ -87,6 +94,21 @@ def _refusal(machine: Machine, targets: list[str], required: list[str]) -> str |
         if name in required
     }
     return "; ".join(f"{option}: {why}" for option, why in reasons.items() if why) or None
+
+
+def _too_few(config: pytest.Config) -> str | None:
+    counts = [gpu_count(name) for name in config.option.require if name.startswith("gpus=")]
+    if not counts or hasattr(config, "workerinput"):
+        return None
+    found = 0 if config.option.cpu else sum(not slot.lost for slot in inventory.visible())
+    return f"--require gpus={max(counts)}: only {found} visible" if found < max(counts) else None
+
+
+def _discard_old_report(config: pytest.Config) -> None:
+    """An earlier run's green page must not pass for this run's."""
+    for name in ("results.json", "summary.md", "report.html") if config.option.report else ():
+        with suppress(OSError):
+            (config.option.report / name).unlink()
 
 
 def _reaches_checks(arg: str) -> bool:

@@ -16,6 +16,7 @@ from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.session import BENCH
 from te_conformance.store.baselines import Entry, Run
+from te_conformance.store.results import Evidence
 from te_conformance.store.timings import TimingResult
 from te_conformance.targets.base import Target
 from te_conformance.workloads.measuring import Measurement, measure
@@ -55,7 +56,12 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 @pytest.fixture
 def timed(
-    request: pytest.FixtureRequest, benchmark: Any, target: Target, seed: int, expect: Expectations
+    request: pytest.FixtureRequest,
+    benchmark: Any,
+    target: Target,
+    seed: int,
+    expect: Expectations,
+    evidence: Evidence,
 ) -> Callable[[Workload], None]:
     config = request.config
     machine, baselines = config.stash[BENCH].machine, config.stash[BASELINES]
@@ -88,6 +94,7 @@ def timed(
             if baseline and verdict.word != "no baseline":
                 measures += _against(baseline, result.entry, verdict)
         baselines.results.append(result)
+        evidence.timings.append(result)
         benchmark.extra_info.update(result.model_dump(mode="json"))
         expect(*measures)
 

@@ -8,8 +8,12 @@ from te_conformance.store.timings import SWEEP, UNFUSED, TimingResult
 _HEADINGS = ["benchmark", "ms", "spread", "host ms", "peak MiB", "rate", "vs BF16", "vs baseline"]
 
 
+def rows(results: Sequence[TimingResult]) -> list[Sequence[str]]:
+    return _without_empty_columns([_HEADINGS, *(_row(result, results) for result in results)])
+
+
 def table(results: Sequence[TimingResult]) -> list[str]:
-    return aligned([_HEADINGS, *(_row(result, results) for result in results)])
+    return aligned(rows(results))
 
 
 def findings(results: Sequence[TimingResult]) -> list[str]:
@@ -25,10 +29,24 @@ def findings(results: Sequence[TimingResult]) -> list[str]:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Columns that are empty under their heading are left out."""
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    columns = zip(*_without_empty_columns(rows), strict=True)
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def sweep(results: Sequence[TimingResult]) -> list[tuple[int, float, bool]]:
+    """Each size, FP8's speed over BF16's there, and whether FP8 is bound by the host."""
+    return sorted(
+        (int(result.workload.removeprefix(SWEEP)), faster, result.host_bound)
+        for result in results
+        if result.workload.startswith(SWEEP) and (faster := speedup(result, results))
+    )
+
+
+def _without_empty_columns(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    return list(
+        zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True)
+    )
 
 
 def speedup(result: TimingResult, among: Iterable[TimingResult]) -> float | None:
@@ -62,11 +80,7 @@ def _row(result: TimingResult, results: Sequence[TimingResult]) -> list[str]:
 
 
 def _break_even(results: Sequence[TimingResult]) -> list[str]:
-    points = sorted(
-        (int(result.workload.removeprefix(SWEEP)), faster, result.host_bound)
-        for result in results
-        if result.workload.startswith(SWEEP) and (faster := speedup(result, results))
-    )
+    points = sweep(results)
     if not points:
         return []
     winning = list(takewhile(lambda point: point[1] > 1, reversed(points)))

@@ -1,6 +1,7 @@
 """Measures one workload on one target."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from te_conformance.machine import memory, timer
 from te_conformance.machine.description import Machine
 from te_conformance.machine.peaks import dense_peak
 from te_conformance.machine.telemetry import Card, watching
+from te_conformance.nodes.launch import NEIGHBOURS
 from te_conformance.store.baselines import Conditions, Entry, Run
 from te_conformance.store.timings import TimingResult
 from te_conformance.targets.base import Target
@@ -76,6 +78,11 @@ def measure(
         over_do_bench=run.median_ms / 1000 / triton if triton else None,
         weight_bytes=job.weight_bytes,
         telemetry=telemetry.summary() if gpu else {},
-        disturbance=telemetry.disturbance(own_processes),
+        disturbance=telemetry.disturbance(own_processes) or _crowded_host(run),
     )
     return Measurement(result, timing.samples, output)
+
+
+def _crowded_host(run: Run) -> str | None:
+    crowded = os.environ.get(NEIGHBOURS, "0") != "0" and judge.is_host_bound(run)
+    return "it is bound by a host that other runs were using" if crowded else None

@@ -38,11 +38,17 @@ class Trainer:
 @dataclass(frozen=True)
 class Run:
     losses: list[float]
-    peaks: dict[str, Tensor]
-    """For each delayed-scaled operand, its largest scaled value at every step but the first."""
+    scales: dict[str, Tensor]
+    """For each delayed-scaled operand, the scale that each step left."""
+    amaxes: dict[str, Tensor]
     continued: int
     """How many of the prompts were continued without one wrong token."""
     weights: dict[str, Tensor]
+
+    @property
+    def peaks(self) -> dict[str, Tensor]:
+        """Each operand's largest scaled value at every step but the first."""
+        return {name: scales[:-1] * self.amaxes[name][1:] for name, scales in self.scales.items()}
 
     @property
     def final_loss(self) -> float:
@@ -61,14 +67,12 @@ def train(model: GPT, progress: Callable[[str], None], seed: int = SEED) -> Run:
         scales.append({name: state.scale.clone() for name, state in states.items()})
         amaxes.append({name: state.history[-1].clone() for name, state in states.items()})
         progress(f"step {step}/{steps}, loss {losses[-1]:.3f}")
-    # A step casts with the scale that the step before left.
-    pairs = list(zip(scales, amaxes[1:], strict=False))
-    peaks = {
-        name: torch.stack([scale[name] * amax[name] for scale, amax in pairs]).cpu()
-        for name in scales[0]
-    }
     weights = {name: p.detach().cpu() for name, p in model.named_parameters() if p.numel()}
-    return Run(losses, peaks, count_continued(model, seed), weights)
+    return Run(losses, _by_name(scales), _by_name(amaxes), count_continued(model, seed), weights)
+
+
+def _by_name(steps: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([step[name] for step in steps]).cpu() for name in steps[0]}
 
 
 def count_continued(model: GPT, seed: int = SEED) -> int:

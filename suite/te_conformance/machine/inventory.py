@@ -1,0 +1,65 @@
+"""The GPUs that this process may use, from NVML alone: listing them starts no CUDA."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+from te_conformance.machine.nvml import ask
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A whole GPU or a MIG slice."""
+
+    uuid: str
+    """As CUDA_VISIBLE_DEVICES takes it."""
+    pci: str
+    processes: int | None
+    lost: bool = False
+    """It is counted, and does not answer."""
+
+    def __str__(self) -> str:
+        return f"{self.uuid} at {self.pci}"
+
+
+def visible() -> list[Slot]:
+    """As CUDA reads CUDA_VISIBLE_DEVICES, which ends at its first unknown entry.
+
+    Numbers count in PCI order, as for nvidia-smi and Slurm.
+    """
+    ask(pynvml.nvmlInit)
+    boards = [_board(index) for index in range(ask(pynvml.nvmlDeviceGetCount) or 0)]
+    everything = [slot for board in boards for slot in board]
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return everything
+    chosen: list[Slot] = []
+    for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        if entry.isdecimal():
+            named = boards[int(entry)] if int(entry) < len(boards) else []
+        else:
+            named = [slot for slot in everything if len(entry) > 4 and slot.uuid.startswith(entry)]
+        if not named:
+            break
+        chosen += named
+    return list(dict.fromkeys(chosen))
+
+
+def _board(index: int) -> list[Slot]:
+    handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+    if handle is None or ask(pynvml.nvmlDeviceGetUUID, handle) is None:
+        return [Slot(f"GPU-number-{index}", "an unknown address", None, lost=True)]
+    pci = getattr(ask(pynvml.nvmlDeviceGetPciInfo, handle), "busId", "an unknown address")
+    mode = ask(pynvml.nvmlDeviceGetMigMode, handle)
+    if not (mode and mode[0]):
+        return [_slot(handle, pci)]
+    count = ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0
+    slices = (ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in range(count))
+    return [_slot(part, pci) for part in slices if part is not None]
+
+
+def _slot(handle: Any, pci: str) -> Slot:
+    processes = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    uuid = ask(pynvml.nvmlDeviceGetUUID, handle)
+    return Slot(uuid, pci, None if processes is None else len(processes))

@@ -1,0 +1,116 @@
+"""Turns each finished check into a record, for the verdict and the report."""
+
+import math
+import os
+import shlex
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from te_conformance.judge.measure import Expectations, Measure
+from te_conformance.plugin.options import SUBJECTS
+from te_conformance.plugin.safety import REPEATED
+from te_conformance.plugin.selection import is_check, parameters
+from te_conformance.plugin.session import BENCH
+from te_conformance.store.results import Check, Evidence, Measured, Outcome
+
+KINDS = [*SUBJECTS, "benchmark"]
+CLOSEST_MEASURES = 3
+MESSAGE_CHARACTERS = 4000
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # Outermost, so that it sees the final outcome.
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, Any, Any]:
+    report = yield
+    if is_check(item) and (report.when == "call" or not report.passed):
+        check = _record(item, call, report)
+        report.check = check.model_dump_json()  # As text it also arrives from xdist's workers.
+        if report.failed and hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("to rerun", check.rerun)
+    return report
+
+
+def check_in(report: pytest.TestReport) -> Check | None:
+    if hasattr(report, "check"):
+        return Check.model_validate_json(report.check)
+    if report.when not in ("setup", "call", "teardown"):  # Its xdist worker crashed.
+        name, target, rest = _split(report.nodeid.rpartition("::")[2])
+        crash = {
+            "kind": "crash",
+            "outcome": "failed",
+            "seconds": 0,
+            "message": str(report.longrepr),
+        }
+        return Check.model_validate({"name": name, "target": target, "parameters": rest} | crash)
+    return None
+
+
+def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Check:
+    markers = {marker.name for marker in item.iter_markers()}
+    target = item.config.stash[BENCH].targets[str(parameters(item)["target"])]
+    fixtures = getattr(item, "funcargs", None) or {}
+    name, _, rest = _split(item.name)
+    outcome: Outcome = report.outcome
+    message = ""
+    if report.skipped and hasattr(report, "wasxfail"):
+        outcome, message = "xfailed", report.wasxfail
+    elif report.skipped:
+        message = report.longrepr[2].removeprefix("Skipped: ")
+    elif report.failed:
+        message = call.excinfo.exconly(tryshort=True) if call.excinfo else str(report.longrepr)
+    return Check(
+        name=name,
+        target=target.name,
+        parameters=rest,
+        kind=next(kind for kind in KINDS if kind in markers),
+        quantized="quantized" in markers,
+        emulated=sorted(markers & target.emulated),
+        outcome=outcome,
+        seconds=round(report.duration, 3),
+        message=message.removeprefix("AssertionError: ")[:MESSAGE_CHARACTERS],
+        rerun=_rerun(item) if report.failed else "",
+        repeated=item.stash.get(REPEATED, None),
+        measures=_measures(fixtures.get("expect", Expectations())),
+        evidence=fixtures.get("evidence", Evidence()),
+    )
+
+
+def _split(name: str) -> tuple[str, str, str]:
+    function, _, identity = name.removesuffix("]").partition("[")
+    target, _, rest = identity.partition("-")
+    return function, target, rest
+
+
+def _measures(expect: Expectations) -> list[Measured]:
+    ranked = sorted(expect.closest.values(), key=lambda measure: -measure.used)
+    return [_stored(m) for i, m in enumerate(ranked) if i < CLOSEST_MEASURES or not m.passed]
+
+
+def _stored(measure: Measure) -> Measured:
+    got, used = (
+        float(f"{x:.6g}") if math.isfinite(x) else None for x in (measure.got, measure.used)
+    )
+    return Measured(
+        subject=measure.subject,
+        got=got,
+        allowed=measure.allowed,
+        used=used,
+        passed=measure.passed,
+        where="" if measure.passed else measure.where,
+    )
+
+
+def _rerun(item: pytest.Item) -> str:
+    option, fixtures = item.config.option, getattr(item, "fixturenames", ())
+    command = shlex.split(os.environ.get("TE_CONFORMANCE_COMMAND", "pytest"))
+    command += ["-k", item.name, f"--level={option.level}", f"--seed={option.seed}"]
+    if "timed" in fixtures:
+        command += ["--benchmark-compare"] + [f"--baselines={option.baselines}"] * bool(
+            option.baselines
+        )
+    if "soak_seconds" in fixtures:
+        command += [f"--soak={option.soak:.0f}s" if option.soak >= 1 else "--soak=1s"]
+    return shlex.join(command + ["--cpu"] * option.cpu)

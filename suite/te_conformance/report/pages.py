@@ -1,0 +1,65 @@
+"""Writes summary.md and report.html."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import jinja2
+
+from te_conformance.report import timings
+from te_conformance.report.causes import cause_of
+from te_conformance.store.results import Results, Setting
+
+SHOWN_FAILURES = 50
+SHOWN_MEASURES = 12
+
+
+def fenced(text: str) -> str:
+    """As a Markdown code block that no content can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("te_conformance.report"),
+    autoescape=jinja2.select_autoescape(["html"]),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["fenced"] = fenced
+
+
+def render(template: str, path: Path, **values: object) -> None:
+    path.write_text(_TEMPLATES.get_template(template).render(values), encoding="utf-8")
+
+
+def write(results: Results, folder: Path) -> None:
+    from te_conformance.report.plots import plots  # Matplotlib takes a second to import.
+
+    failed = [check for check in results.checks if check.outcome == "failed"]
+    measures = [
+        (check, measure)
+        for check in results.checks
+        for measure in check.measures
+        if check.outcome == "passed" and measure.used
+    ]
+    values = {
+        "setting": results.setting,
+        "ending": results.ending,
+        "counts": Counter(check.outcome for check in results.checks),
+        "failures": [(check, cause_of(check, results.checks)) for check in failed[:SHOWN_FAILURES]],
+        "hidden_failures": max(0, len(failed) - SHOWN_FAILURES),
+        "closest": sorted(measures, key=lambda pair: -(pair[1].used or 0))[:SHOWN_MEASURES],
+        "timings": timings.rows(results.timings),
+        "timing_lines": timings.table(results.timings),
+        "findings": timings.findings(results.timings),
+    }
+    render("summary.md", folder / "summary.md", **values)
+    render("report.html", folder / "report.html", plots=plots(results), **values)
+
+
+def write_unfinished(setting: Setting, running: list[str], folder: Path) -> None:
+    """What stays if the run is killed."""
+    for name, template in (("summary.md", "unfinished.md"), ("report.html", "unfinished.html")):
+        render(template, folder / name, setting=setting, running=running, folder=folder)

@@ -1,0 +1,145 @@
+"""results.json: everything that one run found. It is valid JSON at every moment of the run."""
+
+import json
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import AwareDatetime, Field
+
+from te_conformance.store import files
+from te_conformance.store.files import Strict
+from te_conformance.store.timings import TimingResult
+
+FILE = "results.json"
+
+Outcome = Literal["passed", "failed", "skipped", "xfailed"]
+
+
+class Measured(Strict):
+    subject: str
+    got: float | None
+    """None for NaN or infinity."""
+    allowed: str
+    used: float | None
+    passed: bool
+    where: str = ""
+
+
+class Operand(Strict):
+    scales: list[float | None]
+    amaxes: list[float | None]
+    saturated_steps: int
+
+
+class Training(Strict):
+    size: str
+    precision: str
+    losses: list[float | None]
+    operands: dict[str, Operand]
+
+
+class Evidence(Strict):
+    """What a check leaves beside its measures."""
+
+    notes: list[str] = Field(default_factory=list)
+    training: list[Training] = Field(default_factory=list)
+    fingerprints: list[str] = Field(default_factory=list)
+    """Hashes of results that identical machines compute identically."""
+    rates: dict[str, float] = Field(default_factory=dict)
+    timings: list[TimingResult] = Field(default_factory=list)
+
+
+class Check(Strict):
+    name: str
+    target: str
+    parameters: str
+    kind: str
+    quantized: bool = False
+    emulated: list[str] = Field(default_factory=list)
+    outcome: Outcome
+    seconds: float
+    message: str = ""
+    """Why it failed, was skipped or was expected to fail."""
+    rerun: str = ""
+    repeated: bool | None = None
+    """Whether a second attempt failed too, if there was one."""
+    measures: list[Measured] = Field(default_factory=list)
+    """Those that failed, and those closest to their limits."""
+    evidence: Evidence = Field(default_factory=Evidence)
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}[{'-'.join(filter(None, [self.target, self.parameters]))}]"
+
+
+class Setting(Strict):
+    started: AwareDatetime
+    suite: str
+    host: str
+    device: str
+    model: str
+    uuid: str | None
+    simulated: bool
+    stack: dict[str, str]
+    flags: dict[str, str]
+    seed: int
+    level: str
+
+
+class Ending(Strict):
+    status: Literal["passed", "failed", "nothing tested", "incomplete"] = "incomplete"
+    running: list[str] = Field(default_factory=list)
+    verdict: list[str] = Field(default_factory=list)
+
+
+class Results(Strict):
+    format: Literal["te-conformance results"]
+    version: Literal[1]
+    setting: Setting
+    checks: list[Check]
+    ending: Ending
+
+    @property
+    def timings(self) -> list[TimingResult]:
+        return [timing for check in self.checks for timing in check.evidence.timings]
+
+
+def load(path: Path) -> Results:
+    return files.read(path / FILE if path.is_dir() else path, Results)
+
+
+def now() -> datetime:
+    return datetime.now().astimezone().replace(microsecond=0)
+
+
+class Writer:
+    """Appends checks in place: one system call adds a check and replaces the ending."""
+
+    def __init__(self, folder: Path, setting: Setting) -> None:
+        self.file = os.open(folder / FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        self.ending_at = self.length = 0
+        self.separator = ""
+        header = json.dumps({"format": "te-conformance results", "version": 1})[:-1]
+        self._write(f'{header},\n"setting": {setting.model_dump_json()},\n"checks": [', Ending())
+
+    def add(self, check: Check, ending: Ending) -> None:
+        self._write(f"{self.separator}\n{check.model_dump_json(exclude_defaults=True)}", ending)
+        self.separator = ","
+
+    def update(self, ending: Ending) -> None:
+        self._write("", ending)
+
+    def close(self) -> None:
+        os.fsync(self.file)
+        os.close(self.file)
+
+    def _write(self, addition: str, ending: Ending) -> None:
+        added = addition.encode()
+        tail = f'\n],\n"ending": {ending.model_dump_json()}}}\n'.encode()
+        content = (added + tail).ljust(self.length - self.ending_at)
+        os.pwrite(self.file, content, self.ending_at)
+        self.length = self.ending_at + len(added + tail)
+        self.ending_at += len(added)
+        os.ftruncate(self.file, self.length)

@@ -1,0 +1,126 @@
+"""Workers, `node` and `health`, on described nodes."""
+
+import json
+import os
+import time
+
+import pytest
+
+import fake_nvml
+from support import ONE_CHECK, python, run_pytest
+from te_conformance.machine import inventory
+from te_conformance.nodes import health
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    """The variables that put a process, and its children, on a node with these GPUs."""
+
+    def described(*gpus):
+        return {
+            "NODE": json.dumps(gpus),
+            "SEEN": str(tmp_path / "seen"),
+            "PYTEST_PLUGINS": "described_node",
+        }
+
+    (tmp_path / "seen").mkdir()
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield described
+    for pid, _, _ in seen(tmp_path):
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
+
+
+def seen(folder):
+    return [path.name.split() for path in (folder / "seen").iterdir()]
+
+
+def command(folder, *args, **variables):
+    code = "import described_node, sys; from te_conformance.cli import main; sys.exit(main())"
+    return python(folder, "-c", code, *args, **variables)
+
+
+@pytest.mark.parametrize(
+    ("variable", "uuids"),
+    [
+        (None, ["GPU-card0", "GPU-card1", "MIG-card2-0", "MIG-card2-1"]),
+        ("1,0", ["GPU-card1", "GPU-card0"]),
+        ("MIG-card2-1, GPU-card0", ["MIG-card2-1", "GPU-card0"]),
+        ("0,9,1", ["GPU-card0"]),
+        ("", []),
+        ("NoDevFiles", []),
+    ],
+)
+def test_visible_devices(tmp_path, node, variable, uuids):
+    code = "import described_node; from te_conformance.machine.inventory import visible; "
+    variables = node("ok", "ok", "mig") | (
+        {} if variable is None else {"CUDA_VISIBLE_DEVICES": variable}
+    )
+    assert (
+        python(
+            tmp_path, "-c", code + "print(*[s.uuid for s in visible()])", **variables
+        ).output.split()
+        == uuids
+    )
+
+
+def test_each_xdist_worker_gets_its_own_card(tmp_path, node):
+    variables = node("ok", "ok", "mig") | {"CUDA_VISIBLE_DEVICES": "1,MIG-card2-1"}
+    assert run_pytest(tmp_path, "-nauto", *ONE_CHECK, cpu=False, **variables).status == 0
+    workers = {worker: uuid for _, worker, uuid in seen(tmp_path) if worker != "None"}
+    assert workers == {"gw0": "GPU-card1", "gw1": "MIG-card2-1"}
+
+
+def test_seven_gpus_are_not_eight(tmp_path, node):
+    run = run_pytest(tmp_path, "--require", "gpus=8", cpu=False, **node(*["ok"] * 7, "lost"))
+    assert (run.status, "--require gpus=8: only 7 visible" in run.output) == (4, True)
+    whole = command(tmp_path, "node", "--report=out", "--require", "gpus=8", **node(*["ok"] * 7))
+    assert whole.status == 1
+    assert (
+        "8 GPU(s) are required, and 7 are visible"
+        in command(tmp_path, "fleet", "out", **node()).output
+    )
+
+
+def test_node_leaves_a_report_for_each_gpu_and_fleet_names_the_bad_one(tmp_path, node):
+    variables = node("ok", "wrong")
+    assert (
+        command(tmp_path, "node", "--report=out", "--node-name=n1", *ONE_CHECK, **variables).status
+        == 1
+    )
+    found = json.loads(command(tmp_path, "fleet", "out", "--json", **variables).output)
+    assert found["gpus"] == 2
+    assert [(f["kind"], f["node"], f["gpu"]) for f in found["findings"]] == [
+        ("failed", "n1", "GPU-card1")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "status", "line"),
+    [
+        (["ok"], 0, "healthy: 1 GPU(s) tested"),
+        (["busy", "wrong"], 1, "hardware fault: GPU-card1 at 0000:11:00.0: test_"),
+        (["hangs"], 1, "hardware fault: GPU-card0 at 0000:10:00.0: hung during test_"),
+        (["lost"], 1, "does not answer NVML"),
+        (["raises"], 2, "software fault: GPU-card0 at 0000:10:00.0: test_"),
+        (["busy"], 3, "could not test: GPU-card0 at 0000:10:00.0: it is busy"),
+        ([], 3, "there is no GPU"),
+    ],
+)
+def test_health(tmp_path, node, gpus, status, line):
+    run = command(tmp_path, "health", "--within=60s", **node(*gpus))
+    assert (run.status, line in run.output, run.output.count("\n")) == (status, True, 1), run.output
+
+
+def test_health_ends_its_workers_when_time_is_up(tmp_path, node):
+    (tmp_path / "stuck.py").write_text("import time; time.sleep(600)")
+    run = command(tmp_path, "health", "--within=3s", **node("ok") | {"PYTEST_PLUGINS": "stuck"})
+    assert (run.status, "did not start in time" in run.output) == (3, True)
+
+
+def test_health_survives_a_hung_nvml(monkeypatch):
+    fake_nvml.install(monkeypatch)
+    monkeypatch.setattr(inventory, "visible", lambda: time.sleep(5))
+    assert (
+        str(health.check(0, 0.2, None)[0]) == "te-conformance hardware fault: NVML does not answer"
+    )

@@ -1,0 +1,132 @@
+"""`--report`: what is written, and what is left when a run ends badly."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from generated_reports import check, write
+from support import ONE_CHECK, ROOT, run_pytest
+from te_conformance.cli import main
+from te_conformance.report.causes import cause_of
+from te_conformance.store import results
+
+TWO_CHECKS = ("--target=torch", "-k", "test_fp8_linear and Linear-smallest")
+SECOND = "test_fp8_linear_multiplies_the_operands_of_its_recipe[torch-Linear-smallest-bf16_current_hybrid]"
+VERSION_1 = ROOT / "tests/data/results-1.json"
+
+
+def in_the_second_check(action):
+    """The first check makes six calls."""
+    return f"""
+import ctypes, itertools, os, signal, torch
+calls, scaled_mm = itertools.count(1), torch._scaled_mm
+def planted(*args, **options):
+    result = scaled_mm(*args, **options)
+    if next(calls) == 7:
+        {action}
+    return result
+torch._scaled_mm = planted
+"""
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        "os.kill(os.getpid(), signal.SIGINT)",
+        "os.kill(os.getpid(), signal.SIGTERM)",
+        "os.kill(os.getpid(), signal.SIGKILL)",
+        "ctypes.string_at(0)",
+        "ctypes.PyDLL(None).sleep(600)",  # It holds the GIL, so no Python handler can run.
+    ],
+    ids=["Ctrl-C", "SIGTERM", "SIGKILL", "segfault", "hang"],
+)
+def test_a_run_that_ends_badly_names_its_check(tmp_path, action):
+    args = (*TWO_CHECKS, f"--report={tmp_path}", "--deadline=8s")
+    assert run_pytest(tmp_path, *args, plugin=in_the_second_check(action)).status != 0
+    left = results.load(tmp_path)
+    assert (left.ending.status, left.ending.running) == ("incomplete", [SECOND])
+    assert [check.outcome for check in left.checks] == ["passed"]
+    for page in ("summary.md", "report.html"):
+        assert "INCOMPLETE" in (tmp_path / page).read_text()
+        assert SECOND in (tmp_path / page).read_text()
+
+
+def test_a_failure_that_does_not_repeat_stays_red_and_points_at_the_card(tmp_path):
+    plugin = in_the_second_check("result[0, 0] = 99")
+    run = run_pytest(tmp_path, *TWO_CHECKS, f"--report={tmp_path}", plugin=plugin)
+    assert (run.status, "likely cause (1): the card" in run.output) == (1, True)
+    failed = results.load(tmp_path).checks[1]
+    assert (failed.outcome, failed.repeated, failed.measures[0].passed) == ("failed", False, False)
+    assert "row 0, column 0: 99 should be" in (tmp_path / "summary.md").read_text()
+
+
+def test_a_fatal_cuda_error_stops_the_run(tmp_path):
+    plugin = """
+import machines, torch
+from te_conformance.machine import detection
+machines.pretend("TE absent")
+def sticky(*args, **options):
+    raise RuntimeError("CUDA error: unspecified launch failure")
+torch._scaled_mm = detection._launch_a_kernel = sticky
+"""
+    run = run_pytest(tmp_path, *TWO_CHECKS, plugin=plugin)
+    assert (run.status, run.count("tests"), run.count("failures")) == (2, 1, 1)
+    assert "INCOMPLETE on NVIDIA H100" in run.output
+
+
+def test_an_unwritable_folder_is_refused_before_the_run(tmp_path):
+    (tmp_path / "file").touch()
+    run = run_pytest(tmp_path, *ONE_CHECK, f"--report={tmp_path}/file/report")
+    assert (run.status, "cannot write the report" in run.output, "passed" in run.output) == (
+        4,
+        True,
+        False,
+    )
+
+
+def test_a_refused_run_leaves_no_old_green_page(tmp_path):
+    (tmp_path / "summary.md").write_text("PASSED")
+    assert run_pytest(tmp_path, "--require=gpu", f"--report={tmp_path}").status == 4
+    assert not (tmp_path / "summary.md").exists()
+
+
+@pytest.mark.parametrize(
+    ("torch", "cause"),
+    [("passed", "Transformer Engine"), ("failed", "cuBLAS"), ("skipped", "unknown")],
+)
+def test_causes(torch, cause):
+    checks = [check("test_a", "failed"), check("test_a", torch, "torch")]
+    assert cause_of(checks[0], checks).likely.startswith(cause)
+
+
+def test_version_1_opens_whole():
+    loaded = results.load(VERSION_1).model_dump(mode="json", exclude_unset=True)
+    assert loaded == json.loads(VERSION_1.read_text())
+
+
+@pytest.fixture
+def hostile(tmp_path):
+    """A real run's results, with markup wherever a user's text can be."""
+    markup = "<script>document.title='ran'</script> ``` $\\frac$"
+    checks = [*results.load(VERSION_1).checks, check(markup, "failed", markup, message=markup)]
+    assert main(["report", str(write(tmp_path / "report", checks, "failed", device=markup))]) == 0
+    return tmp_path / "report"
+
+
+def test_markup_cannot_close_the_summarys_code_blocks(hostile):
+    assert "````text\n<script>" in (hostile / "summary.md").read_text()
+
+
+def test_in_a_browser_the_page_needs_no_other_file_and_runs_no_markup(hostile, tmp_path):
+    browser = shutil.which("chromium") or pytest.skip("chromium is not installed")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path}/profile"]
+    flags += [*quiet, *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = [browser, *flags, "--dump-dom", (hostile / "report.html").as_uri()]
+    page = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    assert "<title>te-conformance: failed on &lt;script&gt;" in page
+    assert "<script" not in page
+    assert page.count("src=") == page.count('src="data:image/svg+xml') == 5
