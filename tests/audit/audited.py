@@ -28,6 +28,13 @@ def fresh(name):
     return target
 
 
+def module_of(target, described):
+    torch.manual_seed(0)
+    shapes = described.parameters().items()
+    weights = {n: torch.randn(shape) * (0.1 if len(shape) == 2 else 1) for n, shape in shapes}
+    return target.build(described, weights)
+
+
 def example(name):
     path = Path(__file__).parents[2] / "examples" / f"{name}.py"
     spec = importlib.util.spec_from_file_location(name, path)

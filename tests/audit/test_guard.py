@@ -8,12 +8,22 @@ import audited
 import guarded_ranks
 import pytest
 import torch
-from audited import TINY_GPT, batches, chain, fresh, loss, needs_te, on_each_target, plan_of
+from audited import (
+    TINY_GPT,
+    WIDTH,
+    batches,
+    chain,
+    fresh,
+    loss,
+    module_of,
+    needs_te,
+    on_each_target,
+    plan_of,
+)
 
 from te_conformance import spec
 from te_conformance.audit import AuditError, Guard, uniform_plan
 from te_conformance.audit.hysteresis import LayerState, LossTrend
-from te_conformance.workloads.gpt import GPT
 from te_conformance.workloads.ranks import Ranks
 
 SHOCK_STEP = 15
@@ -98,9 +108,7 @@ def test_a_layer_that_relapses_waits_twice_as_long():
 def test_resumes_bit_for_bit(target, fused, stop):
     def start():
         made = fresh(target)
-        model = (
-            GPT(made, TINY_GPT, spec.FP32, seed=0).layers[0].layernorm_mlp if fused else chain(2)
-        )
+        model = module_of(made, spec.LayerNormMLP(WIDTH, 128)) if fused else chain(2)
         return model, guarded(model, target, patience=3)
 
     def losses(model, guard, steps):

@@ -1,12 +1,14 @@
 """A plan keeps its budget, spends it well, gives reasons and survives an editor."""
 
 import itertools
+from functools import partial
 
 import audited
 import pytest
 import torch
 from audited import TINY_GPT, WIDTH, batches, chain, fresh, loss, on_each_target, plan_of
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from te_conformance import spec
 from te_conformance.audit import AuditError, Budget, Plan, make_plan, search, uniform_plan, verify
@@ -158,3 +160,22 @@ def test_a_bad_edit_is_named(tmp_path, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(BadFile, match=message):
         Plan.load(path)
+
+
+@on_each_target
+@pytest.mark.parametrize("setting", ["autocast", "recompute", "bf16 weights", "frozen"])
+def test_plans_in_usual_training_setups(target, setting):
+    mlp = audited.module_of(fresh(target), spec.LayerNormMLP(WIDTH, 128))
+    attention = nn.TransformerEncoderLayer(WIDTH, 2, 128)
+    dtype = torch.bfloat16 if setting == "bf16 weights" else torch.float32
+    model = nn.Sequential(mlp, attention).to(dtype).requires_grad_(setting != "frozen")
+
+    def usual_loss(model, x):
+        forward = partial(checkpoint, model, use_reentrant=False)
+        with torch.autocast("cpu", enabled=setting == "autocast"):
+            return loss(forward if setting == "recompute" else model, x.to(dtype))
+
+    plan = make_plan(model, batches(2, rows=40), usual_loss, Budget(limit=0.05), target=target)
+    # torch's attention uses its output layer's weight without calling the layer.
+    assert plan.precisions == dict.fromkeys(["0", "1.linear1", "1.linear2"], "fp8_current")
+    assert verify(model, batches(2, seed=2), usual_loss, plan, target=target).passed

@@ -6,7 +6,18 @@ from contextlib import nullcontext
 import audited
 import pytest
 import torch
-from audited import TINY_GPT, WIDTH, batches, chain, fresh, kinds, loss, needs_te, on_each_target
+from audited import (
+    TINY_GPT,
+    WIDTH,
+    batches,
+    chain,
+    fresh,
+    kinds,
+    loss,
+    module_of,
+    needs_te,
+    on_each_target,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -25,13 +36,6 @@ def watched(model, data, region=nullcontext, **options):
             value.backward()
             watch.step()
     return watch
-
-
-def module_of(target, described):
-    torch.manual_seed(0)
-    shapes = described.parameters().items()
-    weights = {n: torch.randn(shape) * (0.1 if len(shape) == 2 else 1) for n, shape in shapes}
-    return target.build(described, weights)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -161,7 +165,8 @@ def test_memory_stays_flat(monkeypatch, stepping):
             loss(model, x).backward()
             if stepping:
                 watch.step()
-        gc.collect()
+        while gc.collect():  # Earlier tests' garbage goes in several rounds.
+            pass
         return sum(type(o) in (torch.Tensor, readings.Reading) for o in gc.get_objects())
 
     monkeypatch.setattr(watching, "KEPT", 4)
@@ -210,3 +215,13 @@ def test_refuses_what_it_cannot_watch():
         Watch(nn.ReLU())
     with pytest.raises(AuditError, match="from 1 up, not 0"):
         Watch(chain(), every=0)
+
+
+@on_each_target
+def test_training_goes_on_after_watching_inference(target):
+    model = module_of(fresh(target), spec.LayerNormMLP(WIDTH, 128))
+    with Watch(model) as watch:
+        with torch.inference_mode():
+            model(batches(1, rows=48)[0])
+        loss(model, batches(1, rows=48)[0]).backward()
+    assert (watch.layers[""].calls, len(watch.layers[""].readings)) == (2, 6)
