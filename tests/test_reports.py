@@ -14,7 +14,10 @@ from te_conformance.report.causes import cause_of
 from te_conformance.store import results
 
 TWO_CHECKS = ("--target=torch", "-k", "test_fp8_linear and Linear-smallest")
-SECOND = "test_fp8_linear_multiplies_the_operands_of_its_recipe[torch-Linear-smallest-bf16_current_hybrid]"
+SECOND = (
+    "test_fp8_linear_multiplies_the_operands_of_its_recipe"
+    "[torch-Linear-smallest-bf16_current_hybrid]"
+)
 VERSION_1 = ROOT / "tests/data/results-1.json"
 
 

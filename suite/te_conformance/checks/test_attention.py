@@ -33,7 +33,7 @@ def test_attention_is_exact_but_for_rounding(
 def test_each_attention_backend_is_exact_but_for_rounding(
     target: Target, backend: str, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    problem = replace(case, spec=replace(case.spec, backend=backend)).draw(precision, seed)  # type: ignore[call-arg,arg-type]
+    problem = replace(case, spec=replace(case.spec, backend=backend)).draw(precision, seed)  # type: ignore[arg-type]
     expect(*judged(problem, precision, if_available(problem, target, None)))
 
 

@@ -48,7 +48,9 @@ def _find_gpu() -> tuple[Gpu | None, str | None]:
         return None, error + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})")
     found = torch.cuda.get_device_properties(torch.cuda.current_device())
     capability = (found.major, found.minor)
-    uuid = str(found.uuid)
+    # For a MIG slice, CUDA may give the UUID of the whole board.
+    named = re.match(r"MIG-([0-9a-f-]{36})", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    uuid = named[1] if named else str(found.uuid)
     return Gpu(found.name, capability, found.total_memory, found.multi_processor_count, uuid), None
 
 

@@ -62,4 +62,4 @@ def _start(
 def last_words(folder: Path) -> str:
     """Why a run left no results."""
     lines = (folder / LOG).read_text(errors="replace").strip().splitlines() or ["no output"]
-    return next((line for line in lines if line.startswith("ERROR")), lines[-1])
+    return next((line for line in lines if line.startswith("ERROR")), lines[-1].strip("= "))

@@ -55,6 +55,10 @@ def _admit(item: pytest.Item, bench: Bench, level: str) -> bool:
         for marker in _implied_markers(value):
             item.add_marker(marker)
 
+    sized_for_gpus = any(marker.args[0] == "cuda" for marker in item.iter_markers("only_on"))
+    if sized_for_gpus or (target.name == "te" and not bench.machine.te.simulated):
+        item.add_marker("gpu")
+
     markers = {marker.name for marker in item.iter_markers()}
     if "full" in markers and level != "full":
         return False

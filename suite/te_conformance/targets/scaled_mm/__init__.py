@@ -26,8 +26,9 @@ class TorchTarget:
     def build(
         self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
     ) -> nn.Module:
-        dtype = dtype_of(weights)
-        module = load_weights(modules.BY_SPEC[type(spec)](spec).to(self.device, dtype), weights)
+        with self.device:
+            module = modules.BY_SPEC[type(spec)](spec).to(dtype_of(weights))
+        load_weights(module, weights)
         if stored_as:
             modules.store_in_fp8(module, stored_as)
         return module
