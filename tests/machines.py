@@ -39,6 +39,7 @@ def pretend(name, device="cpu"):
     """Makes this pytest run believe in a described machine. Every target is the `torch` one."""
     import torch
 
+    from te_conformance.machine import detection
     from te_conformance.plugin import session
     from te_conformance.targets import registry
     from te_conformance.targets.scaled_mm import TorchTarget
@@ -46,4 +47,5 @@ def pretend(name, device="cpu"):
     def create(target, machine):
         return type("Described", (TorchTarget,), {"name": target})(torch.device(device))
 
+    detection._launch_a_kernel = lambda: None
     session.describe_machine, registry.create = lambda *args: MACHINES[name], create

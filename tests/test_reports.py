@@ -25,6 +25,7 @@ def in_the_second_check(action):
     """The first check makes six calls."""
     return f"""
 import ctypes, itertools, os, signal, torch
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 calls, scaled_mm = itertools.count(1), torch._scaled_mm
 def planted(*args, **options):
     result = scaled_mm(*args, **options)
