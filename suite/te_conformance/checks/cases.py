@@ -123,7 +123,7 @@ FUSED = [
     Case("strided", _mlp, STRIDED),
     Case("odd_shape", LayerNormMLP(176, 208), tokens=(272,)),
     Case("llm", LayerNormMLP(1024, 4096), tokens=(512, 2), full_only=True),
-    Case("plain", _layer),
+    Case("plain", _layer, tokens=(64, 8)),
     Case("batch_first", replace(_layer, layout="bshd"), STRIDED, tokens=(4, 64)),
     Case("no_mask", replace(_layer, mask="no_mask", zero_centered_gamma=True)),
     Case("padding", replace(_layer, mask="padding")),

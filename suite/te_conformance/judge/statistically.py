@@ -28,7 +28,7 @@ FP32_NOISE = 2.0**-19
 # the gradients by a tenth or more. That is local damage in a healthy result, and without FP8 it is
 # too rare for the ideal result to show how large it is.
 KINK_NOISE = 0.05
-# A zeroed or misplaced region is 9 or more times the FP8 noise; a healthy one stays under 3.
+# A zeroed or misplaced region is 9 or more times the FP8 noise; a healthy one stays under 4.
 REGION_RATIO = 5.0
 TILE = 16
 
@@ -85,10 +85,13 @@ def judge_tensor(
 
 
 def _standard_error(terms: Tensor) -> float:
-    """Of the sum of zero-mean terms, which may move together within a row or a column."""
-    if len(terms) == 1:
-        return math.sqrt(2) * terms.norm().item()
-    return math.hypot(terms.sum(0).norm().item(), terms.sum(1).norm().item())
+    """Of the difference between two such sums: the result's and the ideal one's.
+
+    The terms have zero mean, and may move together within a row or a column.
+    """
+    alone = terms.square().sum().item()
+    together = (terms.sum(0).square().sum() + terms.sum(1).square().sum()).item() - alone
+    return math.sqrt(2 * (alone if len(terms) == 1 else max(alone, together)))
 
 
 def _gain_error(noise: Tensor, exact: Tensor) -> float:
