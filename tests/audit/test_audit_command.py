@@ -1,6 +1,5 @@
 """The command and the fixture, as a user meets them."""
 
-import argparse
 import subprocess
 import sys
 import textwrap
@@ -9,9 +8,8 @@ from pathlib import Path
 import pytest
 
 import support
+from te_conformance import cli
 from te_conformance.audit import Plan
-from te_conformance.cli import audit
-from te_conformance.store.files import BadFile
 
 
 @pytest.fixture
@@ -20,10 +18,7 @@ def command(tmp_path, monkeypatch, capsys):
         if returning:
             imports = "from audited import *\nimport itertools\n"
             (tmp_path / "mine.py").write_text(f"{imports}def job():\n    return {returning}\n")
-        parser = argparse.ArgumentParser()
-        audit.add_to(parser.add_subparsers())
-        options = parser.parse_args(["audit", *args])
-        return options.command(options), *capsys.readouterr()
+        return cli.main(["audit", *args]), *capsys.readouterr()
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
@@ -96,8 +91,9 @@ def test_bad_options_are_refused(command, option, capsys):
 
 def test_a_report_that_cannot_be_written_is_refused_at_once(command, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(BadFile, match="the report cannot go there"):
-        command("absent.py:job", "--report=file")
+    status, _, err = command("absent.py:job", "--report=file")
+    assert status == 2
+    assert "the report cannot go there" in err
 
 
 def test_the_command_and_plan_files_load_without_torch(tmp_path):
