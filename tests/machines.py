@@ -18,6 +18,7 @@ H100 = _with("NVIDIA H100 80GB HBM3", (9, 0), 79.2, 132)
 MACHINES = {
     "no driver": NO_DRIVER,
     "no driver, TE": replace(NO_DRIVER, te=TE),
+    "no CPU GEMM": replace(NO_DRIVER, cpu_emulates_fp8=False),
     "simulated": replace(NO_DRIVER, te=replace(TE, simulated=True)),
     "V100": _with("Tesla V100-SXM2-16GB", (7, 0), 15.8, 80, TOO_OLD),
     "A100": _with("NVIDIA A100-SXM4-80GB", (8, 0), 79.2, 108, TOO_OLD),

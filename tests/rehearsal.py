@@ -21,7 +21,7 @@ def add_as(model, patch):
     def multiply(left, right, fast):
         return model.gemm(left, right, fast, (FORMATS[left.dtype], FORMATS[right.dtype]))
 
-    def scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None, use_fast_accum=False):
+    def scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None, use_fast_accum=False, **_):
         result = multiply(a, b.T, use_fast_accum) * (scale_a * scale_b)
         return (result if bias is None else result + bias).to(out_dtype)
 

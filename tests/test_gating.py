@@ -39,6 +39,7 @@ def test_capabilities(name):
     ("name", "markers", "reason"),
     [
         ("no driver", {"quantized", "bf16"}, None),
+        ("no CPU GEMM", {"quantized"}, "has no FP8 GEMM for a CPU"),
         ("no driver", {"gpu"}, "on the CPU"),
         ("V100", {"bf16"}, "BF16 needs compute capability 8.0, and this GPU has 7.0"),
         ("A100", {"quantized"}, "FP8 needs compute capability 8.9, and this GPU has 8.0"),

@@ -40,6 +40,8 @@ def _no_fp8(machine: Machine) -> str | None:
 
 def _no_fp8_gemm(machine: Machine, on_te: bool) -> str | None:
     """A CPU emulates FP8 GEMMs; a GPU needs the tensor cores."""
+    if not (machine.gpu or on_te or machine.cpu_emulates_fp8):
+        return f"torch {machine.torch} has no FP8 GEMM for a CPU"
     refusal = on_te and machine.te.fp8_refusal
     return _too_old(machine, "FP8", FP8_CAPABILITY) or (f"TE says: {refusal}" if refusal else None)
 

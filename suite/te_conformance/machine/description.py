@@ -37,6 +37,7 @@ class Machine:
     gpu_count: int = 0
     unusable_gpu: str | None = None
     """Why torch cannot use a GPU that is there."""
+    cpu_emulates_fp8: bool = True
     driver: str | None = None
     cuda: str | None = None
     te: TeInstall = field(default_factory=TeInstall)

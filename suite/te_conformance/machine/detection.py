@@ -22,6 +22,7 @@ def detect(cpu_only: bool = False) -> Machine:
         gpu=gpu,
         gpu_count=torch.cuda.device_count() if gpu else 0,
         unusable_gpu=unusable,
+        cpu_emulates_fp8=torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "CPU"),
         driver=nvml.driver_version(),
         cuda=torch.version.cuda,
         torchao=next((found.version for found in metadata.distributions(name="torchao")), None),
