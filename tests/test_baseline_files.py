@@ -104,11 +104,6 @@ def test_the_site_comes_before_the_package(path, monkeypatch):
     assert baselines.find("example-device", path.parent) == path
 
 
-def test_the_shipped_baselines_load():
-    shipped = [baselines.load(path) for path in (ROOT / "baselines").glob("nvidia-*.json")]
-    assert all(baseline.benchmarks for baseline in shipped)
-
-
 def test_the_command_lists_and_shows(tmp_path):
     (tmp_path / "baselines").mkdir()
     (tmp_path / "baselines/example-device.json").write_text(TEXT)

@@ -136,7 +136,7 @@ def test_another_cards_file_is_never_used(baseline, run):
 def test_a_renamed_benchmark_is_named_and_fails_when_required(baseline, run):
     edit(baseline, lambda entries: entries.update({"torch/old-bf16": entries.pop(FP8)}))
     done = run("--benchmark-compare", "--require=baseline")
-    assert done.status == 1
+    assert (done.status, done.count("failures")) == (1, 1)
     assert f"no baseline for: {FP8}" in done.output
     assert "vanished or renamed since the baseline: torch/old-bf16" in done.output
 

@@ -93,6 +93,9 @@ def timed(
             result = result.model_copy(update=update)
             if baseline and verdict.word != "no baseline":
                 measures += _against(baseline, result.entry, verdict)
+            elif baselines.required:
+                why = verdict.cause or "--require baseline; --save-baseline adds it"
+                measures.append(Measure("baselines for this benchmark", 0, why, low=1, best=1))
         baselines.results.append(result)
         evidence.timings.append(result)
         benchmark.extra_info.update(result.model_dump(mode="json"))
