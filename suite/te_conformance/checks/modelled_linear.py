@@ -77,7 +77,7 @@ class ModelledLinear:
         assert dx is not None
         assert dweight is not None
         got = {"output": output.detach(), "grad(input)": dx, "grad(weight)": dweight}
-        return judge_fp8_linear(got, operands, None, seen["gradient"])
+        return judge_fp8_linear(got, operands, None, seen["gradient"], gaussian=False)
 
     def _advance(self, seen: dict[Operand, Tensor], backward: bool) -> None:
         for operand, model in self.model.items():

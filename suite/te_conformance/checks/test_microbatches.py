@@ -95,7 +95,7 @@ def test_a_cached_weight_keeps_the_scale_that_it_was_cast_with(
         if first:
             cached = {"weight": operands["weight"]}
         got = problem.run(target, module, precision.recipe, is_first_microbatch=first)
-        expect(*judge_fp8_linear(got, operands | cached, None, problem.dy))
+        expect(*judge_fp8_linear(got, operands | cached, None, problem.dy, gaussian=False))
 
 
 @pytest.mark.te

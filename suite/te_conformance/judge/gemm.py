@@ -30,9 +30,19 @@ def _steps(k: int, fast: bool) -> float:
 
 
 def judge_gemm(
-    name: str, got: Tensor, a: Tensor, b: Tensor, fast: bool, bias: Tensor | None = None
+    name: str,
+    got: Tensor,
+    a: Tensor,
+    b: Tensor,
+    fast: bool,
+    bias: Tensor | None = None,
+    gaussian: bool = True,
 ) -> list[Measure]:
-    """`got` should be `a @ b.T + bias`, for float64 operands that hold dequantized FP8 values."""
+    """`got` should be `a @ b.T + bias`, for float64 operands that hold dequantized FP8 values.
+
+    The limits on averages hold for Gaussian operands only: beside a few saturated values, a healthy
+    accumulator loses the small products whole.
+    """
     k, info = a.shape[1], torch.finfo(got.dtype)
     product = a @ b.T
     wanted = product if bias is None else product + bias.double()
@@ -55,7 +65,7 @@ def judge_gemm(
         f"{int((share > 1).sum())} of {share.numel()} elements are out of bounds",
     )
     energy = product.square().sum()
-    if energy == 0:
+    if energy == 0 or not gaussian:
         return [worst]
 
     typical = rounding.norm() / 2 + TYPICAL * _steps(k, fast) * running_sum.norm()

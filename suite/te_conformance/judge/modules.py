@@ -1,6 +1,7 @@
 """Judges a module's output and every gradient with the sharpest test that is sound."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,7 +30,11 @@ def judge_module(
 
 
 def judge_fp8_linear(
-    got: Results, operands: Mapping[str, Tensor], bias: Tensor | None, unquantized_dy: Tensor
+    got: Results,
+    operands: Mapping[str, Tensor],
+    bias: Tensor | None,
+    unquantized_dy: Tensor,
+    gaussian: bool = True,
 ) -> list[Measure]:
     """`operands` are as the recipe quantizes them. TE accumulates fast in the forward GEMM only."""
     x, weight, dy = (operands[name].flatten(0, -2) for name in ("input", "weight", "gradient"))
@@ -37,10 +42,11 @@ def judge_fp8_linear(
         operands.get(f"{name}.T", rows.T)
         for name, rows in (("input", x), ("weight", weight), ("gradient", dy))
     )
+    judge = partial(judge_gemm, gaussian=gaussian)
     measures = [
-        *judge_gemm("output", got["output"], x, weight, fast=True, bias=bias),
-        *judge_gemm("grad(input)", got["grad(input)"], dy, weight_t, fast=False),
-        *judge_gemm("grad(weight)", got["grad(weight)"], dy_t, x_t, fast=False),
+        *judge("output", got["output"], x, weight, fast=True, bias=bias),
+        *judge("grad(input)", got["grad(input)"], dy, weight_t, fast=False),
+        *judge("grad(weight)", got["grad(weight)"], dy_t, x_t, fast=False),
     ]
     if bias is None:
         return measures
