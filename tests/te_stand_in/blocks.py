@@ -97,6 +97,14 @@ def _nvfp4(x, quantizer, columnwise):
     return (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), scales, amax
 
 
+def _scale_shape(quantizer, shape, columnwise):
+    if hasattr(quantizer, "get_scale_shape"):
+        return quantizer.get_scale_shape(shape, columnwise)
+    # Older releases know MXFP8's padding only in their compiled part.
+    height, length = (-(-size // 128) for size in (shape[:-1].numel(), shape[-1]))
+    return (4 * height, 128 * length) if columnwise else (128 * height, 4 * length)
+
+
 def one_copy(x, quantizer, columnwise):
     """Codes, padded scales and amax."""
     width = _KINDS[type(quantizer).__name__][2]
@@ -107,9 +115,10 @@ def one_copy(x, quantizer, columnwise):
         matrix = torch.zeros(max(len(matrix), 128), max(matrix.shape[1], 128))
     cast = {128: _block_scaling, 32: _mxfp8, 16: _nvfp4}[width]
     codes, scales, amax = cast(matrix, quantizer, columnwise)
-    shape = list(quantizer.get_columnwise_shape(x.shape) if columnwise and width != 32 else x.shape)
+    transposed = {128: [x.shape[-1], *x.shape[:-1]], 16: list(rows(x).T.shape)}
+    shape = transposed[width] if columnwise and width != 32 else list(x.shape)
     shape[-1] //= 2 if width == 16 else 1
-    height, length = quantizer.get_scale_shape(x.shape, columnwise)
+    height, length = _scale_shape(quantizer, x.shape, columnwise)
     scales = F.pad(scales, (0, length - scales.shape[1], 0, height - scales.shape[0]))
     codes = codes.contiguous().view(shape) if x.numel() else torch.zeros(shape, dtype=torch.uint8)
     return codes, scales.contiguous(), amax
