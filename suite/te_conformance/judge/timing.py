@@ -22,7 +22,8 @@ class Noise:
 
 GPU_BOUND = Noise(between_runs=0.01, threshold=0.03)
 HOST_BOUND = Noise(between_runs=0.04, threshold=0.10)
-ON_CPU = Noise(between_runs=0.08, threshold=0.30)
+# A busy neighbour on the same core or cache slows a CPU 1.5 times, for minutes and unseen.
+ON_CPU = Noise(between_runs=0.08, threshold=0.70)
 # Cards of one model hold different clocks at the same power. More runs do not average that out.
 BETWEEN_CARDS = 0.015
 
