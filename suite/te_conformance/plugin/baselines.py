@@ -145,7 +145,7 @@ class Baselines:
             if result.key in self.entries
         }
         return [
-            f"speed: {words}, against {self.source}",
+            f"speed: {words}, against {_briefly(self.source)}",
             *(f"inconclusive ({n}): {cause}" for cause, n in causes.items()),
             *(f"changed since the baseline: {change}" for change in sorted(changed) if change),
         ]
@@ -185,3 +185,7 @@ class Baselines:
         except (BadFile, OSError) as error:
             return str(error)
         return None
+
+
+def _briefly(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
