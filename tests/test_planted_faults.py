@@ -18,7 +18,8 @@ from support import ROOT, run_pytest
     ],
 )
 def test_every_selected_check_catches(fault, checks):
-    outcome = run_checks("torch", fault, "-m", "quantized", "-k", checks)
+    on_scaled_mm = "quantized and not (block_scaling or mxfp8 or nvfp4)"  # A CPU emulates those.
+    outcome = run_checks("torch", fault, "-m", on_scaled_mm, "-k", checks)
     assert outcome.caught, outcome.output
     assert not outcome.crashed
     assert " 0 passed" in outcome.output

@@ -35,7 +35,7 @@ def create(sources):
             setattr(module, name, _outside_autograd(kernel))
     module.FP8TensorMeta = type("FP8TensorMeta", (), {})
     module.get_cublasLt_version = lambda: 130100
-    module.get_num_cublas_streams = lambda: 1
+    module._num_cublas_streams, module.get_num_cublas_streams = 1, lambda: 1
     module.get_cudnn_version = lambda: 91900
     module.__all__ = [name for name in vars(module) if not name.startswith("_")]
     module.__getattr__ = _unwritten

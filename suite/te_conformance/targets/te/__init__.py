@@ -44,7 +44,7 @@ _LINEAR_SLOTS = {"input": (_FORWARD, 0), "weight": (_FORWARD, 1), "gradient": (_
 
 
 def _mlp_slots(version: tuple[int, ...]) -> Slots:
-    early: dict[tuple[int, ...], tuple[int, int]] = {(2, 1): (1, 0), (2, 2): (1, 3), (2, 3): (1, 0)}
+    early: dict[tuple[int, ...], tuple[int, int]] = {(2, 1): (1, 3), (2, 2): (1, 3), (2, 3): (1, 0)}
     fc1_gradient, fc2_gradient = early.get(version, (0, 2))
     return {
         "fc1_input": (_FORWARD, 0),
