@@ -27,12 +27,12 @@ def test_every_selected_check_catches(fault, checks):
 
 SHORT_OF_ATTENTION = """
 import torch.nn.functional as F
-F.scaled_dot_product_attention = lambda q, k, v, **_: v + 0 * (q + k)
+F.scaled_dot_product_attention = lambda q, k, v, *_, **__: v + 0 * (q + k)
 """
 LEAKING_MASK = """
 import torch.nn.functional as F
 attend = F.scaled_dot_product_attention
-F.scaled_dot_product_attention = lambda q, k, v, **_: attend(q, k, v)
+F.scaled_dot_product_attention = lambda q, k, v, *_, **__: attend(q, k, v)
 """
 
 

@@ -36,6 +36,7 @@ def create(sources):
     module.FP8TensorMeta = type("FP8TensorMeta", (), {})
     module.get_cublasLt_version = lambda: 130100
     module._num_cublas_streams, module.get_num_cublas_streams = 1, lambda: 1
+    module.rowwise_swizzle = module.columnwise_swizzle = lambda data, scales: scales  # To 2.2.
     module.get_cudnn_version = lambda: 91900
     module.__all__ = [name for name in vars(module) if not name.startswith("_")]
     module.__getattr__ = _unwritten
