@@ -10,7 +10,7 @@ from te_conformance.judge.gemm import judge_gemm, shrinkage
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.statistically import judge_tensor
 from te_conformance.reference.arithmetic import TF32_MANTISSA_BITS
-from te_conformance.spec import Attending, Attention, ModuleSpec, Precision
+from te_conformance.spec import Attending, ModuleSpec, Precision
 
 Results = Mapping[str, Tensor]
 
@@ -19,7 +19,7 @@ def judge_module(
     spec: ModuleSpec, precision: Precision, got: Results, exact: Results, ideal: Results
 ) -> list[Measure]:
     drift = _drift(spec, precision)
-    quantized = precision.recipe is not None and not isinstance(spec, Attention)
+    quantized = precision.recipe is not None
     measures = []
     for name in exact:
         kinked = _behind_a_kink(spec, name)
