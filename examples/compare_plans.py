@@ -14,6 +14,7 @@ from te_conformance.report.timings import aligned
 
 def rules(model):
     bf16, fp8 = uniform_plan(model, "bf16"), uniform_plan(model, "fp8_current")
+    first, *_, last = fp8.layers
     ends = ("model.layers.0.", f"model.layers.{len(model.model.layers) - 1}.")
 
     def fp8_but(*prefixes):
@@ -23,6 +24,7 @@ def rules(model):
     return {
         "BF16": bf16,
         "all FP8": fp8,
+        "all but the first and last linear layers": fp8_but(first, last),
         "all but the first and last blocks": fp8_but(*ends),
         "all but those and the head": fp8_but(*ends, "lm_head"),
     }
@@ -30,7 +32,7 @@ def rules(model):
 
 def main(paths):
     ours = {f"audit, budget {plan.budget.limit:.1%}": plan for plan in map(Plan.load, paths)}
-    model, held_out, loss = smollm(count=6, skip=16)  # Topics that the audit has not seen at all.
+    model, held_out, loss = smollm(count=8, skip=4)  # Text that the audit has not seen at all.
     rows = [["plan", "FP8 FLOPs", "perplexity", "loss error"]]
     for name, plan in (rules(model) | ours).items():
         print(f"measuring {name}", file=sys.stderr)

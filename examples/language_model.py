@@ -11,15 +11,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def smollm(count=4, rows=4, length=128, skip=0):
-    """Each row is the beginning of another topic."""
+def smollm(count=4, rows=8, length=128, skip=0):
+    """The manual is cut into rows, which are shuffled. `skip` leaves out the first batches."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
-    tokenize = AutoTokenizer.from_pretrained(MODEL)
-    texts = dict.fromkeys(" ".join(topics[name].split())[:2000] for name in sorted(topics))
-    passages = [ids[:length] for ids in tokenize(list(texts)).input_ids if len(ids) >= length]
-    tokens = torch.tensor(passages[skip : skip + count * rows], device=device)
-    return model, [tokens[i::count] for i in range(count)], next_token_loss
+    paragraphs = (text for name in sorted(topics) for text in topics[name].split("\n\n"))
+    unique = dict.fromkeys(" ".join(text.split()) for text in paragraphs)  # Topics overlap.
+    tokens = AutoTokenizer.from_pretrained(MODEL)("\n".join(unique), verbose=False).input_ids
+    passages = torch.tensor(tokens).unfold(0, length, length)
+    order = torch.randperm(len(passages), generator=torch.Generator().manual_seed(0))
+    return model, passages[order].to(device).split(rows)[skip : skip + count], next_token_loss
 
 
 def next_token_loss(model, tokens):

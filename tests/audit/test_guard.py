@@ -82,6 +82,7 @@ def test_logs_each_switch_and_comes_back_with_a_scale_that_fits(target, caplog):
     assert not audited.hooks_of(model)
 
 
+@pytest.mark.filterwarnings("ignore:no layer was seen")
 def test_a_bad_loss_raises_every_layer_one_level():
     plan = plan_of({"0": "fp8_current", "2": "fp16", "4": "fp32"})
     with Guard(chain(), plan) as guard:
@@ -105,6 +106,7 @@ def test_a_layer_that_relapses_waits_twice_as_long():
 @on_each_target
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("stop", [0, 2, 5, 10], ids=["unused", "before", "raised", "lowered"])
+@pytest.mark.filterwarnings("ignore:no layer was seen")
 def test_resumes_bit_for_bit(target, fused, stop):
     def start():
         made = fresh(target)

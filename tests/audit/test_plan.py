@@ -1,11 +1,13 @@
 """A plan keeps its budget, spends it well, gives reasons and survives an editor."""
 
 import itertools
+import math
 from functools import partial
 
 import audited
 import pytest
 import torch
+import torch.nn.functional as F
 from audited import TINY_GPT, WIDTH, batches, chain, fresh, loss, on_each_target, plan_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -61,12 +63,47 @@ def test_search_is_near_the_best_of_all_subsets():
         return [name for name in names if precisions[name] == "fp8_current"]
 
     for limit in (0.01, 0.1, 0.5, 1.0):
-        got = in_fp8(
-            search.cheapest(options, flops, lambda p, x=limit: total(harm, in_fp8(p)) <= x)
-        )
+        got = in_fp8(search.cheapest(options, flops, lambda p, x=limit: total(harm, in_fp8(p)) / x))
         best = max(total(flops, subset) for subset in subsets if total(harm, subset) <= limit)
         assert total(harm, got) <= limit
         assert total(flops, got) > best - max(flops.values())  # What a greedy knapsack promises.
+
+
+@pytest.mark.parametrize("spends", [math.nan, math.inf, 1.01])
+def test_search_ends_at_fp32_when_nothing_else_fits(spends):
+    harm = {"a": {"bf16": 0.0, "fp8_current": 1.0}, "b": {"bf16": 1e-3, "fp8_current": math.inf}}
+    got = search.cheapest(harm, {"a": 1, "b": 1}, lambda _: spends)
+    assert got == {"a": "fp32", "b": "fp32"}
+
+
+@pytest.mark.parametrize("power", [0.5, 1])
+@pytest.mark.parametrize("limit", [0.01, 0.3, 0.9])
+def test_search_spends_the_budget_of_a_large_model_in_few_trials(power, limit):
+    drawn = torch.randn(500, generator=torch.Generator().manual_seed(0)).mul(2).exp()
+    harm = {i: {"bf16": h / 256, "fp8_current": h} for i, h in enumerate(drawn.tolist())}
+    tried = []
+
+    def spends(precisions):
+        tried.append(precisions)
+        total = sum(harm[name].get(p, 0) for name, p in precisions.items())
+        return (total / drawn.sum().item()) ** power / limit
+
+    got = search.cheapest(harm, dict.fromkeys(harm, 1), spends)
+    assert len(tried) <= 6
+    mildest_left = min((n for n in got if got[n] != "fp8_current"), key=lambda n: drawn[n])
+    assert spends(got) <= 1
+    assert spends(got | {mildest_left: "fp8_current"}) > search.CLOSE
+
+
+def test_a_layer_whose_harm_has_no_gradient_is_not_taken_for_harmless():
+    def routed(model, x):
+        choice = model["router"](x).argmax(-1, keepdim=True)
+        return F.mse_loss(model["expert"](x) * choice, x)
+
+    model = nn.ModuleDict({"router": chain(1)[0], "expert": chain(1)[0]})
+    plan = make_plan(model, batches(), routed, Budget(limit=0.5))
+    assert plan.precisions == {"router": "bf16", "expert": "fp8_current"}
+    assert "no gradient reaches it" in plan.layers["router"].reason
 
 
 def test_an_illegal_shape_is_a_reason():
@@ -133,6 +170,7 @@ def test_planning_leaves_the_model_as_it_was():
         (batches(), lambda model, x: x.sum(), "called no layer"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:no layer was seen")
 def test_bad_input_is_named(data, function, message):
     with pytest.raises(AuditError, match=message):
         make_plan(chain(), data, function)

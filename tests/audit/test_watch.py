@@ -154,6 +154,7 @@ def test_samples_only_every_nth_step():
     watch = watched(model, batches(7), every=3)
     assert [reading.step for reading in watch.layers["0"].readings["gradient"]] == [0, 3, 6]
     with Watch(model, every=3) as watch:
+        model(batches(1)[0])
         watch.step()
         assert not audited.hooks_of(model)
 

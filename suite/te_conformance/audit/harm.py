@@ -7,17 +7,13 @@ errors are independent, so the squares add up.
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch import Tensor
 
 from te_conformance.audit.errors import AuditError
-from te_conformance.audit.layers import main_output
-from te_conformance.audit.switches import Switch
+from te_conformance.audit.switches import Switch, intercepting
 from te_conformance.audit.trials import Progress, Trials
 from te_conformance.audit.watching import on_gradient
 from te_conformance.store.plans import PrecisionName
@@ -31,32 +27,25 @@ def estimate(
     options: Mapping[str, Sequence[PrecisionName]],
     progress: Progress,
 ) -> Harm:
-    """The switches must stand at FP32."""
-    sums = {
-        name: torch.zeros(len(wanted), dtype=torch.float64, device=switches[name].layer.device)
-        for name, wanted in options.items()
-    }
+    """The switches must stand at FP32. A layer that no gradient reaches is left out."""
+    sums: dict[str, Tensor] = {}
 
-    def compare(name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        y = main_output(output)
+    def compare(name: str, y: Tensor, args: Any, kwargs: Any) -> Tensor:
         if not torch.is_grad_enabled():
-            return output
-        run = partial(_output_in, switches[name], args, kwargs)
-        changes = [(run(precision) - y.detach().float()).bfloat16() for precision in options[name]]
+            return y
+        outputs = (switches[name].output_in(p, args, kwargs) for p in options[name])
+        changes = [(output - y.detach()).bfloat16() for output in outputs]
 
         def weigh(dy: Tensor) -> None:
             rows = torch.stack([(dy.float() * change).sum(-1).flatten() for change in changes])
-            sums[name] += rows.double().square().sum(1)
+            sums[name] = sums.get(name, 0) + rows.double().square().sum(1)
 
         if not y.requires_grad:  # A frozen layer's error matters too.
             y = y.detach().requires_grad_().clone()
         on_gradient(y, weigh)
-        return y if isinstance(output, Tensor) else (y, *output[1:])
+        return y
 
-    with ExitStack() as hooks, torch.enable_grad():
-        for name in options:
-            module, hook = switches[name].layer.module, partial(compare, name)
-            hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+    with intercepting(switches, compare), torch.enable_grad():
         for index in range(len(trials.batches)):
             progress(f"weighing each layer's error, batch {index + 1}/{len(trials.batches)}")
             with trials.running(index) as (loss, output):
@@ -66,17 +55,6 @@ def estimate(
                     raise AuditError(f"no gradient leads from the {trials.budget.on} to any layer")
                 result.backward()
     return {
-        name: dict(zip(wanted, sums[name].nan_to_num(math.inf, math.inf).tolist(), strict=True))
-        for name, wanted in options.items()
+        name: dict(zip(options[name], harms.nan_to_num(math.inf, math.inf).tolist(), strict=True))
+        for name, harms in sums.items()
     }
-
-
-@torch.no_grad()
-def _output_in(switch: Switch, args: Any, kwargs: Any, precision: PrecisionName) -> Tensor:
-    # Without the weight cache of TE's `is_first_microbatch`, which belongs to the real pass.
-    kwargs = {key: value for key, value in kwargs.items() if key != "is_first_microbatch"}
-    if precision == "fp8_delayed":
-        # A first run sets the scales. Activation checkpointing must not count what that run saves.
-        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            switch.run(precision, *args, **kwargs)
-    return main_output(switch.run(precision, *args, **kwargs)).float()

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import count, takewhile
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,16 @@ from te_conformance.audit.libraries import library_of
 
 MULTIPLE = 16  # What CUDA's FP8 GEMMs ask of every dimension, forward and backward together.
 _KNOWN_FORWARDS = ("torch.nn.modules.linear", "transformers.pytorch_utils", "torchao.float8.")
+
+
+class Call(NamedTuple):
+    """A layer's arguments, whether they came by position or by name."""
+
+    x: Tensor
+    groups: list[int]
+    """How many rows each group of a grouped layer gets. Other layers have one group."""
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,18 @@ class Layer:
     def device(self) -> torch.device:
         return next(self.module.parameters()).device
 
+    @property
+    def grouped(self) -> bool:
+        return self.library is not None and hasattr(self.module, "weight0")
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        rest, named = list(args), dict(kwargs)
+        x = rest.pop(0) if rest else named.pop(next(k for k in named if _is_float(named[k])))
+        if not self.grouped:
+            return Call(x, [x.shape[:-1].numel()], rest, named)
+        groups = rest.pop(0) if rest else named.pop("m_splits")
+        return Call(x, torch.as_tensor(groups).tolist(), rest, named)
+
     def weights(self) -> dict[str, Tensor]:
         """Each GEMM's `[out, in]` matrix, by the prefix of its operands' names."""
         module = self.module
@@ -32,6 +55,9 @@ class Layer:
             return {"": module.weight.T if _is_conv1d(module) else module.weight}
         if hasattr(module, "fc1_weight"):
             return {"fc1_": module.fc1_weight, "fc2_": module.fc2_weight}
+        if self.grouped:
+            present = takewhile(lambda i: hasattr(module, f"weight{i}"), count())
+            return {f"group{i}_": getattr(module, f"weight{i}") for i in present}
         parts = [p for p in module.parameters(recurse=False) if p.dim() == 2]
         return {"": parts[0] if len(parts) == 1 else torch.cat(parts)}  # Query, key and value.
 
@@ -67,16 +93,6 @@ def find(model: nn.Module) -> dict[str, Layer]:
     return layers
 
 
-def split_input(
-    args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Tensor, Sequence[Any], Mapping[str, Any]]:
-    """A call's input, whether it came by position or by name, and the other arguments."""
-    if args:
-        return args[0], args[1:], kwargs
-    key = next(key for key, value in kwargs.items() if isinstance(value, Tensor))
-    return kwargs[key], (), {k: v for k, v in kwargs.items() if k != key}
-
-
 def main_output(output: Any) -> Tensor:
     """TE's layers may return a bias or a norm's output after it."""
     return output if isinstance(output, Tensor) else output[0]
@@ -84,6 +100,10 @@ def main_output(output: Any) -> Tensor:
 
 def is_quantized(x: Tensor) -> bool:
     return x.dtype.itemsize == 1 or hasattr(x, "_quantizer")
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _is_conv1d(module: nn.Module) -> bool:

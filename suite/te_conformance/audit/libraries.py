@@ -1,9 +1,8 @@
-"""Which library runs a layer's GEMMs, and what the audit must know about each."""
+"""Which library runs a layer's GEMMs, and whether it can on this machine."""
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,25 +10,20 @@ from torch import nn
 from te_conformance.audit.errors import AuditError
 from te_conformance.machine import capabilities, detection
 from te_conformance.machine.description import Machine
-from te_conformance.reference.formats import E4M3
-from te_conformance.spec import Format, Recipe
+from te_conformance.spec import Recipe
 from te_conformance.targets import registry, te
 from te_conformance.targets.base import Target
 from te_conformance.targets.scaled_mm import modules
-
-_TE_LAYERS = {"Linear", "LayerNormLinear", "LayerNormMLP"}
+from te_conformance.targets.te import meta
 
 
 def library_of(module: nn.Module) -> str | None:
     """The target that a module is a layer of, if any."""
-    if isinstance(module, modules.Linear | modules.LayerNormMLP):
+    if isinstance(module, modules.Linear | modules.LayerNormMLP | modules.GroupedLinear):
         return "torch"
-    from_te = any(
-        kind.__module__.startswith("transformer_engine.pytorch.module.")
-        and kind.__name__ in _TE_LAYERS
-        for kind in type(module).__mro__
-    )
-    return "te" if from_te else None
+    kind = meta.kind_of(module)
+    # A GroupedLinear may keep all its groups in one tensor of TE's own, which cannot be read.
+    return "te" if kind and (kind != "GroupedLinear" or hasattr(module, "weight0")) else None
 
 
 @cache
@@ -65,24 +59,5 @@ def _machine(device_type: str) -> Machine:
 def region(target: Target, recipe: Recipe | None) -> AbstractContextManager[object]:
     """Like the target's autocast, but `None` also suspends an FP8 region around it."""
     if recipe is None and isinstance(target, te.TeTarget):
-        return (getattr(target.te, "autocast", None) or target.te.fp8_autocast)(enabled=False)
+        return target.suspended()
     return target.autocast(recipe)
-
-
-def te_ran_fp8(module: nn.Module) -> bool:
-    """TE's GEMMs are no torch operations. This is the flag that its latest forward obeyed."""
-    return library_of(module) == "te" and bool(module.fp8)
-
-
-def gradient_format(module: nn.Module) -> Format:
-    return "E4M3" if _te_state(module).get("fp8_max_bwd") == E4M3.max else "E5M2"
-
-
-def allow_new_scales(module: nn.Module) -> None:
-    """TE enrols a module for scale updates once. Current scaling discards the enrolled state, so
-    the module's scales would stay at 1 if it ever came back to delayed scaling."""
-    _te_state(module).pop("buffer_index_and_autocast_key", None)
-
-
-def _te_state(module: nn.Module) -> dict[str, Any]:
-    return getattr(module, "fp8_meta", {})

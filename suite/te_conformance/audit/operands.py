@@ -1,12 +1,13 @@
 """What a layer's GEMMs multiply. Fused modules hide some of it, so that is computed again."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from te_conformance.audit.layers import Layer, is_quantized
+from te_conformance.audit.layers import Call, Layer, is_quantized
 from te_conformance.spec import NORM_EPS
 from te_conformance.targets.scaled_mm import modules
 from te_conformance.targets.scaled_mm.linear import unquantized
@@ -22,14 +23,25 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def of(layer: Layer, x: Tensor) -> tuple[Operands, Callable[[Tensor], Operands]]:
+def of(layer: Layer, call: Call) -> tuple[Operands, Callable[[Tensor], Operands]]:
     """The forward operands, and a function from the output's gradient to the backward ones."""
     weights = {prefix: _values(layer, prefix, w) for prefix, w in layer.weights().items()}
-    x = _normalized(layer, x.dequantize() if is_quantized(x) else x.detach())
-    if "" in weights:
-        return {"input": x, "weight": weights[""]}, lambda dy: {"gradient": dy}
+    x = _normalized(layer, call.x.dequantize() if is_quantized(call.x) else call.x.detach())
+    if "fc1_" in weights:
+        return _of_mlp(layer, x, weights["fc1_"], weights["fc2_"])
 
-    fc1, fc2 = weights["fc1_"], weights["fc2_"]
+    def by_group(operand: str, rows: Tensor) -> Operands:
+        parts = rows.flatten(0, -2).split(call.groups) if layer.grouped else [rows]
+        return {p + operand: part for p, part in zip(weights, parts, strict=True) if part.numel()}
+
+    inputs = by_group("input", x)
+    used = {f"{prefix}weight": w for prefix, w in weights.items() if f"{prefix}input" in inputs}
+    return inputs | used, partial(by_group, "gradient")
+
+
+def _of_mlp(
+    layer: Layer, x: Tensor, fc1: Tensor, fc2: Tensor
+) -> tuple[Operands, Callable[[Tensor], Operands]]:
     seen = {"fc1_input": x, "fc1_weight": fc1, "fc2_weight": fc2}
     activation = _activation(layer)
     if activation is None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -12,6 +13,7 @@ from te_conformance.audit import harm, layers, search
 from te_conformance.audit.applying import Applied
 from te_conformance.audit.errors import AuditError
 from te_conformance.audit.findings import TINY
+from te_conformance.audit.forecast import forecast
 from te_conformance.audit.layers import Layer
 from te_conformance.audit.trials import Loss, Progress, Trials
 from te_conformance.audit.watching import Record, Watch
@@ -20,8 +22,6 @@ from te_conformance.store.plans import Budget, Choice, Plan, PrecisionName, is_f
 Scaling = Literal["current", "delayed"]
 
 DEFAULT_BUDGET = Budget()
-# The search stops where its own batches happen to look good, so new ones tend to look worse.
-AIM = 0.7
 STEADY = 2.0  # A delayed scale then costs at most the top binade.
 FP16_MAX = torch.finfo(torch.float16).max
 
@@ -84,10 +84,15 @@ def survey(trials: Trials, target: str | None, scaling: Scaling, progress: Progr
         _set(applied, dict.fromkeys(ran, "fp32"))
         wanted = {name: option.precisions for name, option in options.items()}
         harms = harm.estimate(trials, applied.switches, wanted, progress)
+        for name in ran.keys() - harms.keys():
+            options[name] = _Options(["bf16"], "not FP8: no gradient reaches it to weigh its harm")
+        harms = {name: harms.get(name, {"bf16": 0.0}) for name in ran}
         flops = {name: record.flops for name, record in records.items()}
-        chosen = search.cheapest(harms, flops, lambda p: _fits(trials, applied, p, flops, progress))
+        chosen = search.cheapest(
+            harms, flops, partial(_spends, trials, applied, harms, flops, progress)
+        )
 
-    shares = _shares({name: harms[name][p] for name, p in lowest.items() if is_fp8(p)})
+    shares = _shares({name: h for name in ran for p, h in harms[name].items() if is_fp8(p)})
     choices = {
         name: Choice(precision=p, reason=_reason(p, options[name], shares.get(name)))
         for name, p in chosen.items()
@@ -136,20 +141,22 @@ def _set(applied: Applied, precisions: search.Precisions) -> None:
         applied.switches[name].precision = precision
 
 
-def _fits(
+def _spends(
     trials: Trials,
     applied: Applied,
-    precisions: search.Precisions,
+    harms: harm.Harm,
     flops: dict[str, int],
     progress: Progress,
-) -> bool:
+    precisions: search.Precisions,
+) -> float:
     _set(applied, precisions)
     if "fp8_delayed" in precisions.values():
         trials.warm_up()
-    error, aim = trials.measure()[0], AIM * trials.budget.limit
+    total = sum(harms[name].get(p, 0.0) for name, p in precisions.items())
+    got = forecast(trials, applied.switches, total)
     share = sum(flops[name] for name, p in precisions.items() if is_fp8(p)) / sum(flops.values())
-    progress(f"with {share:.1%} of FLOPs in FP8 the error is {error:.3%}, aiming at {aim:.3%}")
-    return error <= aim
+    progress(f"with {share:.1%} of FLOPs in FP8, expect an error of {got}")
+    return got.at_most / trials.budget.limit
 
 
 def _shares(harms: dict[str, float]) -> dict[str, float]:

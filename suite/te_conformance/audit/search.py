@@ -1,11 +1,11 @@
 """Spends an error budget where it saves the most time. Estimates order the steps; trials decide."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
-from te_conformance.store.plans import PrecisionName, is_fp8
+from te_conformance.store.plans import PrecisionName
 
 Precisions = dict[str, PrecisionName]
 
@@ -18,7 +18,7 @@ COST: dict[PrecisionName, float] = {
     "fp16": 2.5,
     "fp32": 4,
 }
-SECOND_CHANCES = 3  # Each costs a trial, and gains one layer at most.
+CLOSE = 0.97  # Trials cannot tell errors apart that are nearer to each other.
 
 
 class Step(NamedTuple):
@@ -27,39 +27,69 @@ class Step(NamedTuple):
     price: float
     """Harm added for each unit of time saved."""
     layer: str
-    precision: PrecisionName
+    before: PrecisionName
+    after: PrecisionName
+    added: float
+
+
+class Try(NamedTuple):
+    allowance: float
+    """Of estimated harm."""
+    spent: float
 
 
 def cheapest(
     harm: Mapping[str, Mapping[PrecisionName, float]],
     flops: Mapping[str, int],
-    fits: Callable[[Precisions], bool],
+    spends: Callable[[Precisions], float],
 ) -> Precisions:
+    """`spends` runs a trial, and gives the share of the budget that it used."""
     steps = [step for name in harm for step in _steps(name, harm[name], flops[name])]
     steps.sort(key=lambda step: step.price)
+    start: Precisions = dict.fromkeys(harm, "fp32")
 
-    def after(taken: Iterable[Step]) -> Precisions:
-        start: Precisions = dict.fromkeys(harm, "fp32")
-        return start | {step.layer: step.precision for step in taken}
+    @cache
+    def trial(*precisions: PrecisionName) -> float:
+        spent = spends(dict(zip(start, precisions, strict=True)))
+        return max(spent, 1e-3) if spent < 1e3 else 1e3  # NaN too: the guesses need a logarithm.
 
-    if fits(after(steps)):
-        return after(steps)
-    count = bisect_left(range(1, len(steps)), True, key=lambda n: not fits(after(steps[:n])))
-    taken = steps[:count]
-    # The step that broke the budget may be a large one, with small ones behind it that still fit.
-    for step in [step for step in steps[count + 1 :] if is_fp8(step.precision)][:SECOND_CHANCES]:
-        if fits(after([*taken, step])):
-            taken.append(step)
-    return after(taken)
+    def attempt(allowance: float) -> Try:
+        return Try(allowance, trial(*_within(allowance, steps, start).values()))
+
+    if (over := attempt(math.inf)).spent <= 1:
+        return _within(math.inf, steps, start)
+    under = over = Try(sum(step.added for step in steps), over.spent)
+    while under.spent > 1 and under.allowance > 0:  # An error grows at least as the root of harm.
+        over, under = under, attempt(under.allowance / (2 * under.spent) ** 2)
+    while under.spent < CLOSE and 0 < under.allowance < CLOSE * over.allowance:
+        tried = attempt(_between(under, over))
+        under, over = (tried, over) if tried.spent <= 1 else (under, tried)
+    return _within(under.allowance, steps, start)
+
+
+def _between(under: Try, over: Try) -> float:
+    """Where a power law through both nearly spends the budget, but never right beside either."""
+    way = math.log((1 + CLOSE) / 2 / under.spent) / math.log(over.spent / under.spent)
+    return under.allowance * (over.allowance / under.allowance) ** min(max(way, 0.1), 0.9)
+
+
+def _within(allowance: float, steps: Sequence[Step], start: Precisions) -> Precisions:
+    """A step that is too large is passed over, since smaller ones behind it may still fit."""
+    precisions = dict(start)
+    for step in steps:
+        if precisions[step.layer] == step.before and step.added < allowance:
+            precisions[step.layer] = step.after
+            allowance -= step.added
+    return precisions
 
 
 def _steps(layer: str, harm: Mapping[PrecisionName, float], flops: int) -> Iterator[Step]:
     """From FP32 down, always by the best bargain, so that prices only rise."""
-    cost, suffered = COST["fp32"], 0.0
+    now: PrecisionName = "fp32"
     while offers := [
-        Step((added - suffered) / (flops * (cost - COST[precision])), layer, precision)
-        for precision, added in harm.items()
-        if COST[precision] < cost and math.isfinite(added)
+        Step(added / (flops * (COST[now] - COST[lower])), layer, now, lower, added)
+        for lower in harm
+        if COST[lower] < COST[now] and math.isfinite(added := harm[lower] - harm.get(now, 0.0))
     ]:
         yield (step := min(offers))
-        cost, suffered = COST[step.precision], harm[step.precision]
+        now = step.after

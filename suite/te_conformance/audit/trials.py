@@ -61,7 +61,8 @@ class Trials:
             if self.budget.on == "output" and (tensors := list(_floats(output))):
                 outputs.append(max(tensors, key=Tensor.numel).flatten().float().clone())
 
-        with _undisturbed(self.model, seed=index):
+        # Compiled code does not run the hooks that were added after it was compiled.
+        with _undisturbed(self.model, seed=index), torch.compiler.set_stance("force_eager"):
             with self.model.register_forward_hook(keep):
                 loss = self.loss(self.model, self.batches[index])
             if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -1,5 +1,6 @@
 """Watches each layer's operands while a model runs."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,8 +19,13 @@ from te_conformance.audit.layers import Layer
 from te_conformance.audit.readings import Reading
 from te_conformance.audit.switches import Switch
 from te_conformance.spec import Format
+from te_conformance.targets.te import meta
 
 KEPT = 256
+_SAW_NOTHING = (
+    "no layer was seen in a watched step. If the model is compiled, run the step under "
+    "torch.compiler.set_stance('force_eager' if watch.sampling else 'default')"
+)
 
 
 @dataclass
@@ -72,6 +78,8 @@ class Watch:
 
     def step(self) -> dict[str, list[Finding]]:
         """Ends a step, and gives what was wrong in it."""
+        if self.sampling and not any(probe.samples for probe in self._probes.values()):
+            warnings.warn(_SAW_NOTHING, stacklevel=2)
         found = self._read() if self.sampling else {}
         self.skip_to(self.steps + 1)
         return found
@@ -126,7 +134,7 @@ class _Probe:
         hooks.callback(self._detach)
 
     def format_of(self, operand: str) -> Format:
-        return libraries.gradient_format(self._engine()) if "gradient" in operand else "E4M3"
+        return meta.gradient_format(self._engine()) if "gradient" in operand else "E4M3"
 
     def _detach(self) -> None:
         self._spying.close()  # After a KeyboardInterrupt, torch calls no hook.
@@ -156,13 +164,15 @@ class _Probe:
         self._spying.close()
         if output is None or not (y := layers.main_output(output)).numel():
             return
-        fp8 = self._spy.saw_fp8 or libraries.te_ran_fp8(self._engine())
+        fp8 = self._spy.saw_fp8 or meta.ran_fp8(self._engine())
         scales = self._scales if fp8 else {}
-        forward, backward = operands.of(self.layer, layers.split_input(args, kwargs)[0])
-        weights = sum(x.numel() for operand, x in forward.items() if operand.endswith("weight"))
+        call = self.layer.call(args, kwargs)
+        forward, backward = operands.of(self.layer, call)
+        sizes = [x.numel() for operand, x in forward.items() if operand.endswith("weight")]
+        weights_per_row = sizes[0] if self.layer.grouped else sum(sizes)
         self.record.calls += 1
         self.record.fp8_calls += fp8
-        self.record.flops += 2 * y.shape[:-1].numel() * weights
+        self.record.flops += 2 * sum(call.groups) * weights_per_row
         self._sample(forward, scales)
         if y.requires_grad:
             on_gradient(y, partial(self._backward, backward, scales))

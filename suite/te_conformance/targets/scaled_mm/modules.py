@@ -89,12 +89,13 @@ class LayerNormMLP(_Module):
 class GroupedLinear(_Module):
     def __init__(self, spec: specs.GroupedLinear) -> None:
         super().__init__(spec)
-        self.gemms = nn.ModuleList(Gemm() for _ in spec.rows)
+        for i in range(len(spec.rows)):
+            self.add_module(f"group{i}_gemm", Gemm())
 
-    def forward(self, x: Tensor, sizes: list[int]) -> Tensor:
+    def forward(self, x: Tensor, m_splits: list[int]) -> Tensor:
         outputs = []
-        for i, rows in enumerate(x.split(sizes)):
-            gemm = self.gemms[i] if len(rows) else unquantized
+        for i, rows in enumerate(x.split(m_splits)):
+            gemm = self.get_submodule(f"group{i}_gemm") if len(rows) else unquantized
             outputs.append(gemm(rows, getattr(self, f"weight{i}"), getattr(self, f"bias{i}", None)))
         return torch.cat(outputs)
 

@@ -20,7 +20,7 @@ from te_conformance.machine.capabilities import release
 from te_conformance.machine.description import TeInstall
 from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
 from te_conformance.targets.base import BlockCast, Cast, ScalingState, dtype_of, load_weights
-from te_conformance.targets.te import blocks
+from te_conformance.targets.te import blocks, meta
 from te_conformance.targets.te.modules import construct
 
 _RECIPES = {
@@ -36,24 +36,6 @@ _SUPPORT_QUERIES = {
     "mxfp8": "is_mxfp8_available",
     "nvfp4": "is_nvfp4_available",
 }
-
-# Where each operand's state sits in a module's `fp8_meta`.
-Slots = dict[str, tuple[str, int]]
-_FORWARD, _BACKWARD = "scaling_fwd", "scaling_bwd"
-_LINEAR_SLOTS = {"input": (_FORWARD, 0), "weight": (_FORWARD, 1), "gradient": (_BACKWARD, 0)}
-
-
-def _mlp_slots(version: tuple[int, ...]) -> Slots:
-    early: dict[tuple[int, ...], tuple[int, int]] = {(2, 1): (1, 3), (2, 2): (1, 3), (2, 3): (1, 0)}
-    fc1_gradient, fc2_gradient = early.get(version, (0, 2))
-    return {
-        "fc1_input": (_FORWARD, 0),
-        "fc1_weight": (_FORWARD, 1),
-        "fc1_gradient": (_BACKWARD, fc1_gradient),
-        "fc2_input": (_FORWARD, 3),
-        "fc2_weight": (_FORWARD, 4),
-        "fc2_gradient": (_BACKWARD, fc2_gradient),
-    }
 
 
 def probe(has_gpu: bool) -> TeInstall:
@@ -101,7 +83,7 @@ class TeTarget:
         self.device = device
         self.te = import_module("transformer_engine.pytorch")
         self.recipes = import_module("transformer_engine.common.recipe")
-        self.mlp_slots = _mlp_slots(release(import_module("transformer_engine").__version__))
+        self.version = release(import_module("transformer_engine").__version__)
         self.features = frozenset(
             {kind.__name__ for kind in get_args(ModuleSpec)}
             | {name for name, kind in _RECIPES.items() if hasattr(self.recipes, kind)}
@@ -158,19 +140,7 @@ class TeTarget:
         return lambda: general_gemm(b, a, **options)[0]
 
     def scaling_state(self, module: nn.Module) -> dict[str, ScalingState]:
-        states = {}
-        for path, part in module.named_modules():
-            if not isinstance(
-                part, self.te.Linear | self.te.LayerNormLinear | self.te.LayerNormMLP
-            ):
-                continue
-            slots = self.mlp_slots if isinstance(part, self.te.LayerNormMLP) else _LINEAR_SLOTS
-            for operand, (direction, slot) in slots.items():
-                state = part.fp8_meta.get(direction)
-                if state is not None and hasattr(state, "amax_history"):
-                    name = f"{path}.{operand}".lstrip(".")
-                    states[name] = ScalingState(state.scale[slot], state.amax_history[:, slot])
-        return states
+        return meta.scaling_state(module, self.version)
 
     def restore(self, module: nn.Module, state: Mapping[str, Any]) -> None:
         # Newer releases refuse their own pickled scales. The suite loads only what it has written.
@@ -190,6 +160,10 @@ class TeTarget:
         # One non-reentrant checkpoint would otherwise change LayerNormMLP's fusions for good.
         recompute = import_module("transformer_engine.pytorch.distributed")
         vars(recompute)["_USE_REENTRANT_ACTIVATION_RECOMPUTE"] = True
+
+    def suspended(self) -> AbstractContextManager[object]:
+        """Turns off an FP8 region around it, which `autocast(None)` leaves alone."""
+        return (getattr(self.te, "autocast", None) or self.te.fp8_autocast)(enabled=False)
 
     def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:
         return self._region(recipe, enabled=False, calibrating=True)

@@ -1,0 +1,76 @@
+"""Reads `fp8_meta`, where a TE module keeps its FP8 state. TE promises none of this layout."""
+
+from typing import Any
+
+from torch import nn
+
+from te_conformance.spec import Format
+from te_conformance.targets.base import ScalingState
+
+Slots = dict[str, tuple[str, int]]
+
+_FORWARD, _BACKWARD = "scaling_fwd", "scaling_bwd"
+_PACKAGE = "transformer_engine.pytorch.module."
+_KINDS = {"Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear"}
+
+
+def kind_of(module: nn.Module) -> str | None:
+    """Which of TE's modules with GEMMs this is, if any. It does not import TE."""
+    from_te = (k for k in type(module).__mro__ if k.__module__.startswith(_PACKAGE))
+    return next((kind.__name__ for kind in from_te if kind.__name__ in _KINDS), None)
+
+
+def scaling_state(module: nn.Module, version: tuple[int, ...]) -> dict[str, ScalingState]:
+    states = {}
+    for path, part in module.named_modules():
+        for operand, (direction, slot) in _slots(part, version).items():
+            state = _meta(part).get(direction)
+            if state is not None and hasattr(state, "amax_history"):
+                name = f"{path}.{operand}".lstrip(".")
+                states[name] = ScalingState(state.scale[slot], state.amax_history[:, slot])
+    return states
+
+
+def ran_fp8(module: nn.Module) -> bool:
+    """TE's GEMMs are no torch operations. This is the flag that its latest forward obeyed."""
+    return kind_of(module) is not None and bool(module.fp8)
+
+
+def gradient_format(module: nn.Module) -> Format:
+    return "E4M3" if _meta(module).get("fp8_max_bwd") == 448 else "E5M2"
+
+
+def allow_new_scales(module: nn.Module) -> None:
+    """TE enrols a module for scale updates once. Current scaling discards the enrolled state, so
+    the module's scales would stay at 1 if it ever came back to delayed scaling."""
+    _meta(module).pop("buffer_index_and_autocast_key", None)
+
+
+def _meta(module: nn.Module) -> dict[str, Any]:
+    return getattr(module, "fp8_meta", {})
+
+
+def _slots(module: Any, version: tuple[int, ...]) -> Slots:
+    match kind_of(module):
+        case None:
+            return {}
+        case "LayerNormMLP":
+            early: dict[object, tuple[int, int]] = {(2, 1): (1, 3), (2, 2): (1, 3), (2, 3): (1, 0)}
+            fc1_gradient, fc2_gradient = early.get(version, (0, 2))
+            return _gemm("fc1_", 0, 1, fc1_gradient) | _gemm("fc2_", 3, 4, fc2_gradient)
+        case "GroupedLinear":
+            count, slots = module.num_gemms, Slots()
+            for i in range(count):
+                places = (i, count + i, i) if version < (2, 3) else (3 * i, 3 * i + 1, 2 * i)
+                slots |= _gemm(f"group{i}_", *places)
+            return slots
+        case _:
+            return _gemm("", 0, 1, 0)
+
+
+def _gemm(prefix: str, input: int, weight: int, gradient: int) -> Slots:
+    return {
+        f"{prefix}input": (_FORWARD, input),
+        f"{prefix}weight": (_FORWARD, weight),
+        f"{prefix}gradient": (_BACKWARD, gradient),
+    }
