@@ -81,6 +81,15 @@ def test_slower_is_an_ordinary_failure_without_a_gate_flag(baseline, run):
     assert "slower: time over the baseline's 1 ms: got 3" in done.output
 
 
+def test_every_kind_of_workload_fails_when_slower(tmp_path):
+    kinds = "step_small or gemm_fprop or cast_512 or RMSNorm or generate_small"
+    each = (SPEED, "--target=torch", f"--baselines={tmp_path}", "-k", kinds)
+    assert run_pytest(tmp_path, *each, "--save-baseline", plugin=taking(1)).status == 0
+    done = run_pytest(tmp_path, *each, "--benchmark-compare", plugin=taking(3))
+    assert (done.count("tests"), done.count("failures")) == (9, 9)
+    assert "speed: 9 slower" in done.output
+
+
 def test_a_smaller_slowdown_is_confirmed_in_a_fresh_process(baseline, run):
     done = run("--benchmark-compare", "-k", "gemm_fprop and delayed", ms=2)
     assert (done.status, "measured in 2 processes" in done.output) == (1, True)

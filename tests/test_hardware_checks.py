@@ -35,6 +35,21 @@ def test_the_probe_tells_the_architectures_and_this_cpu_apart():
     assert len({cpu, *map(Adder.of, (ADA, HOPPER, BLACKWELL))}) == 4
 
 
+A_CONFIRMED_HOPPER = """
+from te_conformance.reference.accumulator import HOPPER
+from te_conformance.workloads import probe
+probe.published = lambda capability: probe.Adder.of(HOPPER)
+
+def pytest_runtest_setup(item):
+    item.module.SEEN_AS_PUBLISHED = {(0, 0)}
+"""
+
+
+def test_adding_unlike_a_confirmed_architecture_fails(tmp_path):
+    run = run_pytest(tmp_path, "-k", "test_the_device_adds", plugin=A_CONFIRMED_HOPPER)
+    assert (run.status, "differences: got 1" in run.output) == (1, True)
+
+
 @pytest.mark.parametrize("model", [ADA, HOPPER], ids=["ada", "hopper"])
 def test_the_soaks_answers_are_exact_on_tensor_cores_and_use_every_mantissa(model):
     mantissas = set()

@@ -1,5 +1,7 @@
 """The suite goes red for the faults that it promises to catch. `ci/faults` plants many more."""
 
+import re
+
 import pytest
 
 from faults.catalogue import CATALOGUE
@@ -68,3 +70,10 @@ def test_the_docs_list_every_fault():
     table = (ROOT / "docs/faults.md").read_text()
     assert [name for name in CATALOGUE if f"| `{name}` |" not in table] == []
     assert "MISSED" not in table
+
+
+def test_every_check_is_shown_to_go_red():
+    _, catalogue = (ROOT / "docs/faults.md").read_text().split("## The catalogue")
+    source = "".join(path.read_text() for path in ROOT.glob("suite/*/checks/test_*.py"))
+    checks = set(re.findall(r"^def (test_\w+)", source, re.MULTILINE))
+    assert checks == set(re.findall(r"`(test_\w+)`", catalogue))

@@ -11,6 +11,7 @@ from faults.running import run_checks
 
 # One of each kind that the suite's own tests do not plant.
 QUICK = ["ties_round_away", "history_loses_an_entry", "gradient_history_not_loaded", "ragged_edge"]
+ONLY_AT_FULL = {"test_a_huge_cast_reaches_its_last_element"}
 
 
 def main():
@@ -33,6 +34,10 @@ def main():
 
 def catch(faults, pool, thorough):
     def attempt(fault):
+        if fault.aimed_at:
+            level = "full" if set(fault.aimed_at) & ONLY_AT_FULL else "quick"
+            selection = ("-m", "fp8", "-k", " or ".join(fault.aimed_at), f"--level={level}")
+            return run_checks(fault.target, fault.name, *selection, FAULT_THOROUGH="1")
         limit = [] if thorough else ["--maxfail=8"]
         flag = "1" * thorough
         return run_checks(fault.target, fault.name, "-m", "fp8", *limit, FAULT_THOROUGH=flag)
@@ -40,10 +45,11 @@ def catch(faults, pool, thorough):
     print("| fault | planted in | what goes wrong | caught by |\n|---|---|---|---|", flush=True)
     missed = []
     for fault, outcome in zip(faults, pool.map(attempt, faults), strict=True):
-        checks = dict.fromkeys(f"`{name.partition('[')[0]}`" for name in outcome.missed_a_limit)
-        by = ", ".join(checks) if outcome.caught else "**MISSED**"
+        checks = dict.fromkeys(name.partition("[")[0] for name in outcome.missed_a_limit)
+        caught = outcome.caught and checks.keys() >= set(fault.aimed_at)
+        by = ", ".join(f"`{name}`" for name in checks) if caught else "**MISSED**"
         print(f"| `{fault.name}` | {fault.place} | {fault.description} | {by} |", flush=True)
-        if not outcome.caught:
+        if not caught:
             missed.append(fault.name)
             print(outcome.output[-1500:], file=sys.stderr)
     print(f"\n{len(faults) - len(missed)} of {len(faults)} faults caught", *missed, sep="; missed ")

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from pkgutil import resolve_name
 
 SCALED_MM = "torch._scaled_mm"
+TORCH = "PyTorch"
 KERNELS = "TE stand-in"
 TE_PYTHON = "TE's Python"
 TORCH_TARGET = "torch target"
@@ -17,6 +18,8 @@ class Fault:
     place: str
     description: str
     plant: Callable[[], None]
+    aimed_at: tuple[str, ...]
+    """If it names checks, only those run, and each must catch it."""
 
     @property
     def target(self):
@@ -26,12 +29,12 @@ class Fault:
 CATALOGUE: dict[str, Fault] = {}
 
 
-def fault(place, wrapping):
+def fault(place, wrapping, *aimed_at):
     """Declares `function(original, *args)`, which replaces `module:attribute` when planted."""
 
     def declare(function):
-        name = function.__name__
-        CATALOGUE[name] = Fault(name, place, function.__doc__, lambda: wrap(wrapping, function))
+        name, plant = function.__name__, partial(wrap, wrapping, function)
+        CATALOGUE[name] = Fault(name, place, function.__doc__, plant, aimed_at)
         return function
 
     return declare

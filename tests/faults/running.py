@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[2]
 TE_VERSION = "2.21.0"
+JUDGED = r"got .*, allowed|DID NOT RAISE"
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,6 @@ def run_checks(target, fault, *args, **environment):
         for case in cases
         for problem in [*case.iter("failure"), *case.iter("error")]
     }
-    judged = [name for name, text in failures.items() if re.search(r"got .*, allowed", text)]
+    judged = [name for name, text in failures.items() if re.search(JUDGED, text)]
     crashed = [name for name in failures if name not in judged]
     return Outcome(done.returncode, judged, crashed, done.stdout + done.stderr)

@@ -1,4 +1,4 @@
-"""Evaluation, calibration and steps without a layer leave training as it was."""
+"""Evaluation, calibration, other precisions and steps without a layer leave training as it was."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.reference import scaling
 from te_conformance.reference.formats import E4M3
-from te_conformance.spec import CURRENT, DELAYED, Precision
+from te_conformance.spec import BF16, CURRENT, DELAYED, Precision
 from te_conformance.targets.base import Target
 from te_conformance.targets.te import TeTarget
 from te_conformance.workloads.rig import Rig, Rigs, Trace
@@ -98,4 +98,25 @@ def test_a_new_margin_takes_effect(
     rig.step(LOUD)
     wanted = scaling.scale_for(scaling.amax(rig.batch(LOUD).x), E4M3, margin=3)
     why = "the recipe of a step decides its scale update"
+    expect(equal("input scale", rig.scales()["0.input scale"], torch.tensor(wanted), why))
+
+
+@pytest.mark.parametrize("precision", [DELAYED])
+@pytest.mark.parametrize(
+    "between",
+    [
+        pytest.param(BF16, id="after_bf16"),
+        pytest.param(CURRENT, id="after_current", marks=pytest.mark.uses("current")),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Recipe type changed")
+def test_delayed_scales_move_again_after_another_precision(
+    new_rig: Rigs, precision: Precision, between: Precision, expect: Expectations
+) -> None:
+    rig = new_rig()
+    for index, now in [(0, precision), (1, between), (LOUD, precision)]:
+        rig.precision = now
+        rig.step(index)
+    wanted = scaling.scale_for(scaling.amax(rig.batch(LOUD).x), E4M3)
+    why = "whether the history was kept or begun anew, this step's amax is its largest"
     expect(equal("input scale", rig.scales()["0.input scale"], torch.tensor(wanted), why))

@@ -60,7 +60,8 @@ def test_no_scale_collapses_or_keeps_saturating(
     trained: Trained, size: Size, precision: Precision, expect: Expectations
 ) -> None:
     assert precision.recipe
-    expect(*judge.judge_scales(trained(size, precision).peaks, precision.recipe))
+    run = trained(size, precision)
+    expect(*judge.judge_amaxes(run.amaxes), *judge.judge_scales(run.peaks, precision.recipe))
 
 
 @pytest.mark.parametrize("precision", [BF16])  # In FP8, all tokens share one scale.

@@ -57,6 +57,16 @@ def largest_value(operand: str, recipe: Recipe) -> float:
     return FORMATS[recipe.format_of("gradient" if operand.endswith("gradient") else "input")].max
 
 
+def judge_amaxes(amaxes: Mapping[str, Tensor]) -> list[Measure]:
+    """Only of gradients: the largest BF16 weight may be too coarse for any update to move it."""
+    why = "gradients change as a model learns, and a frozen record would vouch for a frozen scale"
+    return [
+        Measure(f"{name}, distinct amaxes", len(steps.unique()), why, low=2, best=len(steps))
+        for name, steps in amaxes.items()
+        if name.endswith("gradient")
+    ]
+
+
 def judge_scales(peaks: Mapping[str, Tensor], recipe: Recipe) -> list[Measure]:
     why = "far below 1 the scale has collapsed and values flush to zero; above 1 they keep clipping"
     measures = []
