@@ -12,6 +12,8 @@ class Gpu:
     """In bytes."""
     multiprocessors: int
     uuid: str
+    exclusive: bool = False
+    """Whether it is in exclusive-process mode, where no second process can open it."""
 
 
 @dataclass(frozen=True)
