@@ -7,10 +7,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from te_conformance.cli.values import duration
 from te_conformance.doctor import trial
@@ -23,7 +24,7 @@ LOG_TAIL_BYTES = 2**20
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="say whether this machine can run FP8")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--timeout", type=duration, default=120, help="for a hang (default: 120s)")
+    parser.add_argument("--timeout", type=duration, default=120, help="per step (default: 120s)")
     parser.add_argument("--explain", type=Path, metavar="LOG", help="only explain a failed install")
     parser.set_defaults(command=_run)
 
@@ -36,7 +37,7 @@ def _run(options: argparse.Namespace) -> int:
         return 0
     findings = examine(options.timeout)
     broken = [finding for finding in findings if finding.status == "broken"]
-    works = [f.subject for f in findings if f.detail == "works" and "attention" not in f.subject]
+    works = [f.subject for f in findings if f.proves_fp8]
     if options.json:
         answer = {"version": 1, "fp8": bool(works), "broken": bool(broken), "recipes": works}
         print(json.dumps({**answer, "findings": [asdict(f) for f in findings]}, indent=2))
@@ -62,12 +63,19 @@ def _conclusion(findings: list[Finding], works: list[str]) -> str:
 
 def examine(timeout: float) -> list[Finding]:
     """In a child process, so that a crash or a hang becomes a finding."""
-    with tempfile.TemporaryFile() as output:
+    with (
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
         command = [sys.executable, "-m", trial.__name__]
-        child = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        env = dict(os.environ)
+        if not os.access(os.path.expanduser("~"), os.W_OK):
+            env.setdefault("TRITON_CACHE_DIR", scratch)
+        child = subprocess.Popen(
+            command, stdout=output, stderr=output, env=env, start_new_session=True
+        )
         try:
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(timeout)
+            _wait(child, output, timeout)
         finally:
             status = child.poll()
             with suppress(ProcessLookupError):
@@ -91,3 +99,14 @@ def examine(timeout: float) -> list[Finding]:
                 Finding(step, "broken", f"crashed with {how}. {said}", likely_cause(said))
             )
     return findings
+
+
+def _wait(child: subprocess.Popen[bytes], output: IO[bytes], timeout: float) -> None:
+    """The limit is for each step: several of them compile, and their sum is no hang."""
+    steps, deadline = 0, time.monotonic() + timeout
+    while child.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.1)
+        # pread leaves alone the file offset, which the child shares.
+        written = os.pread(output.fileno(), os.fstat(output.fileno()).st_size, 0)
+        if (seen := written.count(trial.MARK.encode())) > steps:
+            steps, deadline = seen, time.monotonic() + timeout

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+RECIPES = ("delayed", "current", "block_scaling", "mxfp8", "nvfp4")
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -10,3 +12,8 @@ class Finding:
     status: Literal["ok", "note", "broken"]
     detail: str
     advice: str = ""
+
+    @property
+    def proves_fp8(self) -> bool:
+        """Whether a recipe ran on tensor cores. Norms, attention and compilers work without FP8."""
+        return self.detail == "works" and self.subject.partition(": ")[2] in RECIPES

@@ -53,13 +53,23 @@ def _driver() -> Iterator[Finding]:
             yield Finding(str(slot), "ok", detail)
 
 
-def _te_packages() -> Iterator[Finding]:
+def core_cuda() -> str | None:
+    """The major version of CUDA in the name of TE's core package, if there is exactly one."""
+    majors = [name.rpartition("-cu")[2] for name in _te_versions() if "-cu" in name]
+    return majors[0] if len(majors) == 1 else None
+
+
+def _te_versions() -> dict[str, str]:
     names = ["", "-cu12", "-cu13", "-torch"]
-    found = {
+    return {
         f"transformer-engine{name}": package.version
         for name in names
         for package in list(metadata.distributions(name=f"transformer-engine{name}"))[:1]
     }
+
+
+def _te_packages() -> Iterator[Finding]:
+    found = _te_versions()
     detail = ", ".join(f"{name} {version}" for name, version in found.items())
     if len({version.partition("+")[0] for version in found.values()}) > 1:
         yield Finding("TE's packages", "broken", detail, likely_cause("version mismatch"))

@@ -4,6 +4,7 @@ Each step is announced first, so that a crash or a hang has a name.
 """
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -12,16 +13,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from te_conformance.doctor import installation
+from te_conformance.doctor import compilers, installation
 from te_conformance.doctor.findings import Finding
 from te_conformance.machine import capabilities, nvml
 from te_conformance.machine.description import Machine
-from te_conformance.machine.install_failures import likely_cause
+from te_conformance.machine.install_failures import cuda_mismatch, likely_cause
 
 if TYPE_CHECKING:
     from te_conformance.targets.base import Target
 
 MARK = "te-conformance doctor: "
+NORMS_NEED_NVRTC = (2, 18)
 
 
 def main() -> None:
@@ -35,6 +37,7 @@ def main() -> None:
         return
     with _step("Transformer Engine"):
         machine = _te(machine)
+    _compilers(machine)
     from te_conformance.targets import registry
 
     for name in ("torch", "te"):
@@ -68,11 +71,8 @@ def _torch() -> Machine:
     newest, gpu = nvml.driver_cuda(), machine.gpu
     if machine.unusable_gpu:
         advice = "install a torch built for this GPU and driver, and check CUDA_VISIBLE_DEVICES"
-        if (
-            newest
-            and machine.cuda
-            and capabilities.release(machine.cuda) > capabilities.release(newest)
-        ):
+        # A driver runs every minor release of its CUDA.
+        if newest and machine.cuda and _major(machine.cuda) > _major(newest):
             advice = (
                 f"the driver is for CUDA {newest} and torch for {machine.cuda}: upgrade the driver"
             )
@@ -88,6 +88,10 @@ def _torch() -> Machine:
     return machine
 
 
+def _major(version: str) -> int:
+    return capabilities.release(version)[0]
+
+
 def _te(machine: Machine) -> Machine:
     from dataclasses import replace
 
@@ -95,16 +99,46 @@ def _te(machine: Machine) -> Machine:
 
     machine = replace(machine, te=te.probe(has_gpu=machine.gpu is not None))
     subject, error = "Transformer Engine", machine.te.import_error
+    core = installation.core_cuda()
+    mismatch = cuda_mismatch(core, machine.cuda)
     if error:
-        _say(Finding(subject, "broken", error, likely_cause(error)))
+        _say(Finding(subject, "broken", error, likely_cause(error, machine.cuda, core)))
     elif machine.te.version is None:
         advice = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
         _say(Finding(subject, "note", "not installed", advice))
     else:
         _say(Finding(subject, "ok", machine.te.version + " (simulated)" * machine.te.simulated))
+    if mismatch:  # It can import where both CUDAs are installed; the trials then decide.
+        detail = f"transformer-engine-cu{core}, beside a torch for CUDA {machine.cuda}"
+        _say(Finding("TE's CUDA", "broken" if error else "note", detail, mismatch))
+    if (
+        os.getenv("NVTE_DISABLE_NVRTC") == "1"
+        and machine.te.version
+        and capabilities.release(machine.te.version) >= NORMS_NEED_NVRTC
+    ):
+        detail = "it is set, and a default build of this TE has no norms without NVRTC"
+        _say(Finding("NVTE_DISABLE_NVRTC", "note", detail, "unset it"))
     for notice in capabilities.notices(machine):
         _say(Finding("versions", "note", notice))
     return machine
+
+
+def _compilers(machine: Machine) -> None:
+    """TE's GELU and dropout go through torch.compile, which on a GPU needs Triton, and that, C."""
+    needed = machine.gpu and machine.te.version and os.getenv("NVTE_TORCH_COMPILE") != "0"
+    trials = {"C compiler": compilers.try_c}
+    if machine.gpu:
+        trials |= {"Triton": compilers.try_triton, "torch.compile": compilers.try_inductor}
+    for subject, attempt in trials.items():
+        with _step(subject):
+            try:
+                _say(Finding(subject, "ok", attempt()))
+            except Exception as error:
+                text = f"{type(error).__name__}: {error}"
+                advice = likely_cause(text)
+                if needed:
+                    advice += "; until then, NVTE_TORCH_COMPILE=0 keeps TE from torch.compile"
+                _say(Finding(subject, "broken" if needed else "note", text, advice))
 
 
 def _try(target: "Target", machine: Machine) -> None:
@@ -117,7 +151,11 @@ def _try(target: "Target", machine: Machine) -> None:
     from te_conformance.workloads.problems import Data, draw
 
     trials: dict[str, tuple[Any, spec.Precision]] = {
-        "attention": (spec.Attention(2, 2, 64), spec.FP16)
+        "attention": (spec.Attention(2, 2, 64), spec.FP16),
+        "LayerNorm": (spec.Norm(256), spec.FP16),
+        "RMSNorm": (spec.Norm(256, "RMSNorm"), spec.FP16),
+        # Without FP8, TE compiles its bias and GELU.
+        "LayerNormMLP": (spec.LayerNormMLP(128, 256), spec.FP16),
     }
     for precision in (spec.DELAYED, spec.CURRENT, *spec.IN_BLOCKS):
         assert precision.recipe

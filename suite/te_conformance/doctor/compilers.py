@@ -1,0 +1,50 @@
+"""What compiles at run time. Each trial returns what it found, or raises."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+
+
+def try_c() -> str:
+    """Triton builds a Python extension before its first kernel, and looks in these places."""
+    compiler = os.getenv("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not (compiler and shutil.which(compiler)):
+        raise RuntimeError(f"no C compiler: found no {compiler or 'gcc or clang'}")
+    # Not the default scheme: Debian's names a folder under /usr/local.
+    headers = sysconfig.get_path("include", "posix_prefix")
+    with tempfile.TemporaryDirectory() as folder:
+        built = subprocess.run(
+            [compiler, "-xc", "-", "-shared", "-fPIC", f"-I{headers}", "-o", f"{folder}/trial.so"],
+            input="#include <Python.h>\n",
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    if built.returncode:
+        raise RuntimeError(f"the C compiler failed: {compiler}: {built.stderr.strip()}")
+    return f"{compiler}, with Python's headers"
+
+
+def try_triton() -> str:
+    import torch
+    import triton
+
+    from te_conformance.doctor.triton_kernel import double
+
+    x = torch.arange(128.0, device="cuda")
+    y = torch.zeros_like(x)
+    double[(1,)](x, y, 128)
+    if not torch.equal(y, 2 * x):
+        raise RuntimeError("a Triton kernel gave a wrong result")
+    return f"{triton.__version__}, runs a kernel"
+
+
+def try_inductor() -> str:
+    import torch
+
+    x = torch.arange(128.0, device="cuda")
+    if not torch.equal(torch.compile(lambda x: 2 * x + 1)(x), 2 * x + 1):
+        raise RuntimeError("a compiled function gave a wrong result")
+    return "runs a function"
