@@ -11,7 +11,7 @@ jobs:
     runs-on: [self-hosted, linux]
     timeout-minutes: 90
     container:
-      image: nvcr.io/nvidia/pytorch:25.04-py3
+      image: nvcr.io/nvidia/pytorch:26.09-py3
       options: --gpus all --ipc=host
     steps:
       - uses: actions/checkout@v4

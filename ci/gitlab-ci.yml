@@ -1,6 +1,6 @@
 # Copy to .gitlab-ci.yml. Needs a runner tagged `gpu` that gives its containers an FP8 GPU.
 .fp8:
-  image: nvcr.io/nvidia/pytorch:25.04-py3
+  image: nvcr.io/nvidia/pytorch:26.09-py3
   tags: [gpu]
   resource_group: gpu # Timings need the GPU to themselves.
   script:
