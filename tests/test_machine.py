@@ -1,6 +1,7 @@
 """Detection, telemetry and the CUDA timer, on a pretended driver."""
 
 import sys
+from collections import deque
 from types import SimpleNamespace
 
 import pynvml
@@ -9,6 +10,7 @@ import torch
 
 import fake_nvml
 from machines import MACHINES
+from te_conformance.judge.timing import HOST_SHARE
 from te_conformance.machine import detection, memory, timer
 from te_conformance.machine.peaks import dense_peak
 from te_conformance.machine.telemetry import Card, watching
@@ -139,6 +141,73 @@ def test_the_cuda_timer_reads_gpu_time_and_leaves_the_cache_flush_out(monkeypatc
     assert timing.samples == [0.002] * rounds
     assert timing.host is not None
     assert (gpu.flushed > rounds) == kernel
+
+
+class LaunchQueue:
+    """A GPU that runs launches in order, and a host that blocks while 1,000 of them wait."""
+
+    def __init__(self, monkeypatch):
+        self.host, self.ends = 0.0, deque([0.0], maxlen=1000)
+        monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: self.host))
+        monkeypatch.setattr(torch.cuda, "Event", self.event)
+        monkeypatch.setattr(torch.cuda, "synchronize", self.synchronize)
+        monkeypatch.setattr(torch, "empty", lambda *_, **__: SimpleNamespace(zero_=lambda: None))
+
+    def launch(self, count, host_us, gpu_us):
+        for _ in range(count):
+            room_at = self.ends[0] if len(self.ends) == self.ends.maxlen else 0
+            self.host = max(self.host + host_us / 1e6, room_at)
+            self.ends.append(max(self.host, self.ends[-1]) + gpu_us / 1e6)
+
+    def synchronize(self):
+        self.host = max(self.host, self.ends[-1])
+
+    def event(self, enable_timing):
+        event = SimpleNamespace(elapsed_time=lambda end: (end.at - event.at) * 1000)
+        event.record = lambda: setattr(event, "at", max(self.host, self.ends[-1]))
+        return event
+
+
+@pytest.mark.parametrize(
+    ("layers", "forward_us", "backward_us", "host_bound"),
+    [
+        (2, 50, 50, False),
+        (50, 50, 50, False),
+        (50, 50, None, False),
+        (50, 2, 50, False),
+        (50, 2, 2, True),
+        (50, 11, 11, True),
+    ],
+    ids=["short", "long", "no backward", "long backward", "small kernels", "nearly even"],
+)
+def test_waiting_for_room_in_the_launch_queue_is_not_host_time(
+    monkeypatch, layers, forward_us, backward_us, host_bound
+):
+    """A layer launches 200 kernels each way, and the host takes 10 us for each."""
+    queue = LaunchQueue(monkeypatch)
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            queue.launch(200, 10, forward_us)
+            y = x + 1
+            if y.grad_fn:
+                y.grad_fn.register_hook(lambda *_: queue.launch(200, 10, backward_us))
+            return y
+
+    model = torch.nn.Sequential(*(Layer() for _ in range(layers)))
+
+    def call():
+        y = model(torch.ones((), requires_grad=backward_us is not None))
+        return y.backward() if y.grad_fn else y
+
+    timing = timer.measure(call, torch.device("cuda"), timer.Rounds(warmup=1, timed=3))
+    assert timing.host == pytest.approx(layers * (400 if backward_us else 200) * 10e-6)
+    assert (timing.host >= HOST_SHARE * timing.samples[1]) == host_bound
+    assert not torch.nn.modules.module._global_forward_hooks
+
+    start = queue.host
+    call()  # Simply clocking the host would call every long one bound by it.
+    assert (queue.host - start >= HOST_SHARE * timing.samples[1]) == (layers == 50)
 
 
 def test_cpu_memory_is_counted_to_the_byte():

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 Call = Callable[[], object]
 
@@ -69,14 +70,35 @@ def _on_cuda(call: Call, rounds: Rounds) -> Timing:
         run(min(math.ceil(KERNEL_WARMUP / estimate), MOST_ROUNDS))
         count = max(count, min(math.ceil(KERNEL_DURATION / estimate), MOST_ROUNDS))
     samples = run(count)
+    return Timing(samples, median(_host_time(call) for _ in range(HOST_ROUNDS)))
 
-    host = []
-    for _ in range(HOST_ROUNDS):  # From an empty queue, so that the host never waits for room.
+
+def _host_time(call: Call) -> float:
+    """What launching takes, without any wait for the GPU.
+
+    CUDA's queue holds about 1,000 launches. Once it is full the host goes at the GPU's pace, and
+    looks like the bottleneck. So the queue is drained at each module, forward and backward, and
+    the time that this takes is left out.
+    """
+    waited = 0.0
+
+    def drain(_: object = None) -> None:
+        nonlocal waited
+        start = time.perf_counter()
+        torch.cuda.synchronize()
+        waited += time.perf_counter() - start
+
+    def after_forward(module: object, inputs: object, output: object) -> None:
+        drain()
+        if isinstance(output, torch.Tensor) and output.grad_fn:
+            output.register_hook(drain)
+
+    with register_module_forward_hook(after_forward):
         start = time.perf_counter()
         call()
-        host.append(time.perf_counter() - start)
-        torch.cuda.synchronize()
-    return Timing(samples, median(host))
+        host = time.perf_counter() - start - waited
+    torch.cuda.synchronize()
+    return host
 
 
 def _on_cpu(call: Call, rounds: Rounds) -> Timing:
