@@ -44,7 +44,8 @@ LARGE = Size("large", 2048, heads=16, layers=12, length=256, batch=32, learning_
 class GPT(nn.Module):
     """The layers run in `precision`; embeddings and head stay FP32.
 
-    Weights are drawn on the CPU, so one seed gives one model on every target and device.
+    Weights are drawn on the CPU, so one seed gives one model on every target and device. A
+    benchmark needs only their distribution, and draws them `on_device`, which is far quicker.
     """
 
     def __init__(
@@ -55,10 +56,11 @@ class GPT(nn.Module):
         seed: int,
         stored_as: Recipe | None = None,
         trained: Mapping[str, Tensor] | None = None,
+        on_device: bool = False,
     ) -> None:
         super().__init__()
         self.target, self.size, self.precision = target, size, precision
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator(target.device if on_device else "cpu").manual_seed(seed)
 
         def weight(name: str, shape: tuple[int, ...]) -> Tensor:
             return trained[name] if trained else _initial(name, shape, generator)
@@ -99,5 +101,5 @@ class GPT(nn.Module):
 
 def _initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     if len(shape) == 2:
-        return torch.randn(shape, generator=generator) * WEIGHT_STD
-    return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)
+        return torch.randn(shape, generator=generator, device=generator.device).mul_(WEIGHT_STD)
+    return torch.full(shape, float(name.endswith("weight")), device=generator.device)

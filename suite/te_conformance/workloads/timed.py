@@ -1,4 +1,7 @@
-"""The work that benchmarks time. Raise a workload's `version` whenever what it does changes."""
+"""The work that benchmarks time. Raise a workload's `version` whenever what it does changes.
+
+A workload that is added, renamed or removed needs a line in `store/upgrades.py`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -152,7 +155,7 @@ class Step(Workload):
         return self.size.batch * self.size.length
 
     def prepare(self, target: Target, seed: int) -> Job:
-        trainer = Trainer(gpt.GPT(target, self.size, self.precision, seed), seed)
+        trainer = Trainer(gpt.GPT(target, self.size, self.precision, seed, on_device=True), seed)
         batch = trainer.batch()
         return Job(lambda: trainer.step(batch))
 
@@ -171,6 +174,7 @@ class Generation(Workload):
         return self.size.batch * GENERATED
 
     def prepare(self, target: Target, seed: int) -> Job:
+        # Drawn on the CPU: the model is small, and a draw on the GPU would add to its peak memory.
         with torch.no_grad():  # With gradients on, TE would store a transposed copy as well.
             model = gpt.GPT(target, self.size, self.precision, seed, self.precision.recipe).eval()
         prompts = sequences.draw(self.size.batch, GIVEN, torch.Generator().manual_seed(seed))
