@@ -39,9 +39,15 @@ def timing(workload, ms, precision="fp8", host_bound=False, memory=2**30):
     )
 
 
-def check(name, outcome="passed", target="te", **fields):
+def check(name, outcome="passed", target="te", parameters="", **fields):
     return Check(
-        name=name, target=target, parameters="", kind="state", outcome=outcome, seconds=0, **fields
+        name=name,
+        target=target,
+        parameters=parameters,
+        kind="state",
+        outcome=outcome,
+        seconds=0,
+        **fields,
     )
 
 

@@ -7,7 +7,7 @@ from multiprocessing import get_context
 import pytest
 
 from support import ROOT, command
-from te_conformance.store import baselines, files
+from te_conformance.store import baselines, files, upgrades
 from te_conformance.store.files import BadFile
 
 VERSION_1 = ROOT / "tests/data/example-device.json"
@@ -76,6 +76,37 @@ def test_runs_on_another_stack_are_not_mixed_in(path):
     upgraded = ENTRY.conditions.model_copy(update={"stack": {"torch": "2.14.0"}})
     with pytest.raises(BadFile, match=r"torch 2\.13\.0 -> 2\.14\.0"):
         baselines.save(path, "", {"a": ENTRY.model_copy(update={"conditions": upgraded})}, True)
+
+
+def saved_by(release):
+    stack = ENTRY.conditions.stack | {baselines.SUITE: release}
+    return ENTRY.model_copy(
+        update={"conditions": ENTRY.conditions.model_copy(update={"stack": stack})}
+    )
+
+
+def test_a_newer_suite_extends_an_older_ones_entry(path):
+    baselines.save(path, "Example", {"a": ENTRY}, extend=False)
+    baselines.save(path, "Example", {"a": saved_by("0.2.0")}, extend=True)
+    assert len(baselines.load(path).benchmarks["a"].runs) == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "version", "entries", "newer"),
+    [
+        ("te/added-bf16", 1, {"a": ENTRY}, True),
+        ("te/added-bf16", 1, {"a": ENTRY, "b": saved_by("0.2.0")}, True),
+        ("te/added-bf16", 1, {"a": saved_by("0.2.0")}, False),
+        ("te/added-bf16", 1, {}, False),
+        ("te/old-bf16", 1, {"a": ENTRY}, False),
+        ("a", 2, {"a": ENTRY}, True),
+        ("a", 1, {"a": ENTRY}, False),
+        ("a", 0, {"a": ENTRY}, False),
+    ],
+)
+def test_which_workloads_are_newer_than_a_baseline(monkeypatch, key, version, entries, newer):
+    monkeypatch.setitem(upgrades.ADDED_WORKLOADS, "*/added-*", "0.2.0")
+    assert upgrades.is_newer(key, version, entries) == newer
 
 
 def test_an_interrupted_save_leaves_the_old_file(path, monkeypatch):

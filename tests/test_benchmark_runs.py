@@ -8,7 +8,10 @@ import shutil
 
 import pytest
 
+from generated_reports import timing
+from machines import H100
 from support import ROOT, run_pytest
+from te_conformance.store import baselines
 
 SPEED = ROOT / "suite/te_conformance/checks/test_speed.py"
 TWO = (SPEED, "--target=torch", "-k", "gemm_fprop")
@@ -21,12 +24,27 @@ NO_WORK = """
 import torch
 torch._scaled_mm = lambda a, b, *_, out_dtype, **__: torch.zeros(len(a), 512, dtype=out_dtype)
 """
+UPGRADED = """
+from te_conformance.store import upgrades
+upgrades.ADDED_WORKLOADS["*/gemm_fprop_*delayed*"] = upgrades.RETIRED_WORKLOADS["*/old-*"] = "0.2.0"
+"""
+EXCLUSIVE = """
+import dataclasses, subprocess, machines
+gpu = dataclasses.replace(machines.H100.gpu, exclusive=True)
+machines.MACHINES["exclusive"] = dataclasses.replace(machines.H100, gpu=gpu)
+machines.pretend("exclusive")
+run = subprocess.run
+def no_child(command, *args, **options):
+    assert "--remeasure-into" not in str(command), "a child cannot open the card"
+    return run(command, *args, **options)
+subprocess.run = no_child
+"""
 
 
-def taking(ms):
+def taking(ms, host=None):
     return f"""
 from te_conformance.machine import timer
-timer.measure = lambda *args: timer.Timing([{ms} / 1000] * 20)
+timer.measure = lambda *args: timer.Timing([{ms} / 1000] * 20, {host})
 """
 
 
@@ -95,6 +113,14 @@ def test_a_smaller_slowdown_is_confirmed_in_a_fresh_process(baseline, run):
     assert (done.status, "measured in 2 processes" in done.output) == (1, True)
 
 
+def test_in_exclusive_process_mode_a_slowdown_is_confirmed_without_a_child(tmp_path):
+    one = (SPEED, "--target=torch", "-k", "sweep_512 and delayed", f"--baselines={tmp_path}")
+    entries = {"torch/sweep_512-bf16_delayed_hybrid": timing("sweep_512", 1).entry}
+    baselines.save(tmp_path / f"{H100.model}.json", H100.device, entries, extend=False)
+    done = run_pytest(tmp_path, *one, "--benchmark-compare", plugin=EXCLUSIVE + taking(1.11, 1e-5))
+    assert (done.status, "was measured twice in one process" in done.output) == (1, True)
+
+
 def test_compare_fail_sets_the_threshold(baseline, run):
     assert run("--benchmark-compare", "--benchmark-compare-fail=median:400%", ms=2).status == 0
 
@@ -144,10 +170,32 @@ def test_another_cards_file_is_never_used(baseline, run):
 
 def test_a_renamed_benchmark_is_named_and_fails_when_required(baseline, run):
     edit(baseline, lambda entries: entries.update({"torch/old-bf16": entries.pop(FP8)}))
-    done = run("--benchmark-compare", "--require=baseline")
+    # The tables excuse nothing: the release that made those changes saved this baseline.
+    done = run("--benchmark-compare", "--require=baseline", plugin=UPGRADED)
     assert (done.status, done.count("failures")) == (1, 1)
     assert f"no baseline for: {FP8}" in done.output
     assert "vanished or renamed since the baseline: torch/old-bf16" in done.output
+
+
+def test_what_an_upgrade_added_or_retired_is_a_notice(baseline, run):
+    def as_the_first_release_saved_it(entries):
+        entries["torch/old-bf16"] = entries.pop(FP8)
+        for entry in entries.values():
+            del entry["conditions"]["stack"]["te-conformance"]
+
+    edit(baseline, as_the_first_release_saved_it)
+    done = run("--require=baseline", plugin=UPGRADED)
+    assert (done.status, "changed since the baseline" in done.output) == (0, False)
+    assert f"so not judged (--save-baseline adds them): {FP8}" in done.output
+    assert "notice: retired since the baseline: torch/old-bf16" in done.output
+
+
+def test_a_raised_version_is_a_notice_but_something_must_be_judged(baseline, run):
+    raised = "from te_conformance.workloads.timed import Gemm; Gemm.version = 2"
+    done = run("--require=baseline", plugin=raised)
+    assert (done.count("failures"), "notice: newer than the baseline" in done.output) == (0, True)
+    assert "no baseline for" not in done.output
+    assert (done.status, "nothing could be judged" in done.output) == (1, True)
 
 
 def test_other_selections_levels_and_targets_have_not_vanished(baseline, run):

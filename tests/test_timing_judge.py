@@ -1,73 +1,52 @@
 """The timing verdict, on simulated runs."""
 
-import math
 import random
+from statistics import median, quantiles
 
 import pytest
 
+import simulated_timings as simulated
+from simulated_timings import STEP_SPREADS, entry
 from te_conformance.judge import timing
-from te_conformance.store.baselines import Conditions, Entry, Run
-from te_conformance.workloads.catalogue import CATALOGUE
-
-CONDITIONS = Conditions(stack={"TE": "2.5"}, flags={}, seed=1, host_cpu="A", power_limit_w=700)
-BENCHMARKS_IN_A_RUN = 2 * sum(entry.device == "cuda" and not entry.full for entry in CATALOGUE)
+from te_conformance.store.baselines import Run
 
 
-def noisy_run(rng, slowdown=1.0):
-    """1% between processes; within one, 1% with heavy tails, spikes, and a drift of up to 2%."""
-    level, drift = slowdown * math.exp(rng.gauss(0, 0.01)), rng.uniform(-0.02, 0.02)
-    samples = []
-    for index in range(30):
-        student_t3 = rng.gauss(0, 1) / math.sqrt(rng.gammavariate(1.5, 2) / 3)
-        spike = rng.uniform(1.2, 3) if rng.random() < 0.05 else 1
-        samples.append(
-            0.001 * level * spike * math.exp(0.01 * student_t3 + drift * (index / 29 - 0.5))
-        )
-    return Run.of(samples, host=1e-5, card="a")
+@pytest.mark.parametrize("spread", STEP_SPREADS)
+def test_simulated_steps_differ_as_megatrons_do_on_h100s(spread):
+    rng, draw = random.Random(0), STEP_SPREADS[spread]
+    studies = [[abs(draw(rng) - draw(rng)) for _ in range(41)] for _ in range(1000)]
+    differences = [difference for study in studies for difference in study]
+    robust_sigma = 1.4826 * median(differences) / 2**0.5
+    rms = (sum(difference**2 for difference in differences) / len(differences) / 2) ** 0.5
+    assert (robust_sigma, rms) == pytest.approx((0.010, 0.019), abs=0.001)
+    assert quantiles(differences, n=10)[-1] == pytest.approx(0.05, abs=0.005)
+    low, _, high = quantiles(map(max, studies))  # The worst of 41 pairs varies much.
+    assert low < 0.10 < high
+
+
+@pytest.mark.parametrize(("baseline_runs", "exclusive", "gemm", "step"), simulated.CLAIMS)
+@pytest.mark.parametrize("spread", [None, *STEP_SPREADS])
+def test_a_slowdown_is_caught_in_95_of_100_runs(spread, baseline_runs, exclusive, gemm, step):
+    case = (spread, step if spread else gemm, baseline_runs, exclusive)
+    assert simulated.caught(random.Random(0), 1000, *case) >= 950
+
+
+@pytest.mark.parametrize(("baseline_runs", "exclusive"), [(5, False), (1, False), (5, True)])
+def test_fewer_than_1_in_100_healthy_runs_raise_an_alarm(baseline_runs, exclusive):
+    alarms = simulated.alarms(random.Random(0), 300, "quick", baseline_runs, exclusive)
+    assert max(alarms.values()) < 3
 
 
 def steady(ms, host=1e-5, card="a"):
     return Run.of([ms / 1000] * 30, host, card)
 
 
-def entry(*runs, version=1, **changed):
-    conditions = CONDITIONS.model_copy(update=changed)
-    return Entry(workload_version=version, conditions=conditions, peak_memory_bytes=1, runs=runs)
-
-
-def simulated(rng, slowdown, baseline_runs):
-    def measure():
-        return noisy_run(rng, slowdown)
-
-    baseline = entry(*(noisy_run(rng) for _ in range(baseline_runs)))
-    return timing.judge(baseline, entry(measure()), None, measure, measure).word
-
-
-@pytest.mark.parametrize(("slowdown", "baseline_runs"), [(1.05, 5), (1.09, 1)])
-def test_a_slowdown_is_caught_in_95_of_100_runs(slowdown, baseline_runs):
-    rng = random.Random(0)
-    caught = [simulated(rng, slowdown, baseline_runs) for _ in range(1000)].count("slower")
-    print(f"caught {caught} of 1000")
-    assert caught >= 950
-
-
-@pytest.mark.parametrize("baseline_runs", [5, 1])
-def test_fewer_than_1_in_100_healthy_runs_raise_an_alarm(baseline_runs):
-    rng = random.Random(1)
-    alarms = sum(
-        "slower" in [simulated(rng, 1.0, baseline_runs) for _ in range(BENCHMARKS_IN_A_RUN)]
-        for _ in range(300)
-    )
-    print(f"{alarms} alarms in 300 runs of {BENCHMARKS_IN_A_RUN} benchmarks")
-    assert alarms < 3
-
-
-def verdict(now, later=None, baseline=None, disturbance=None, threshold=None):
+def verdict(now, later=None, baseline=None, disturbance=None, threshold=None, step=False):
     def measure():
         return later or now.runs[0]
 
     baseline = baseline or entry(*[steady(1)] * 5)
-    return timing.judge(baseline, now, disturbance, measure, measure, threshold)
+    return timing.judge(baseline, now, disturbance, measure, measure, threshold, step=step)
 
 
 @pytest.mark.parametrize(
@@ -117,3 +96,44 @@ def test_another_host_or_stack_is_still_compared():
 
 def test_a_changed_workload_has_no_baseline():
     assert verdict(entry(steady(2), version=2)).word == "no baseline"
+
+
+def test_a_whole_step_has_its_own_noise_even_if_the_host_bounds_it():
+    assert verdict(entry(steady(1.04))).word == "slower"
+    assert verdict(entry(steady(1.04)), step=True).word == "same"
+    baseline, now = entry(*[steady(1, host=0.001)] * 5), entry(steady(1.09, host=0.00109))
+    assert verdict(now, baseline=baseline).word == "same"
+    assert verdict(now, baseline=baseline, step=True).word == "slower"
+
+
+def test_one_odd_run_of_a_step_is_no_slowdown():
+    assert verdict(entry(steady(1.12)), baseline=entry(steady(1)), step=True).word == "inconclusive"
+    assert timing.between([steady(1)] * 5, [steady(1.12)], step=True).word == "same"
+    assert timing.between([steady(1)] * 5, [steady(1.12)] * 2, step=True).word == "slower"
+
+
+def test_a_steps_baseline_does_not_travel_to_another_host():
+    found = verdict(entry(steady(1.13), host_cpu="B"), step=True)
+    assert (found.word, "depends on its host" in found.cause) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "word"),
+    [
+        (1.06, 1.06, "slower"),
+        (1.04, 1.04, "inconclusive"),
+        (1.04, 2, "inconclusive"),
+        (2, 1, "same"),
+    ],
+)
+def test_without_a_fresh_process_both_measurements_must_be_too_slow(first, second, word):
+    baseline = entry(*[steady(1)] * 5)
+    found = timing.judge(baseline, entry(steady(first)), None, lambda: steady(second), None)
+    assert (found.word, "in one process" in found.cause) == (word, word != "same")
+
+
+def test_only_fresh_processes_decide_after_an_unlucky_one():
+    fresh = iter([steady(1.09), *[steady(1)] * 5])
+    baseline, now = entry(*[steady(1)] * 5), entry(steady(1.09))
+    found = timing.judge(baseline, now, None, lambda: steady(1.09), lambda: next(fresh), step=True)
+    assert found.word == "same"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Literal
 
@@ -18,10 +18,18 @@ class Noise:
     between_runs: float
     threshold: float
     """A smaller change is not worth a failure."""
+    outlier: float = 0.0
+    """How far off a single healthy run may be, where the tails are heavier than a Gaussian's."""
+    suspect_sigmas: float = 2.0
+    """From how many standard errors on a timing is measured again, which takes time."""
 
 
 GPU_BOUND = Noise(between_runs=0.01, threshold=0.03)
 HOST_BOUND = Noise(between_runs=0.04, threshold=0.10)
+# Megatron-LM's golden values hold 41 pairs of runs on H100s. A run's RMS is 1.9%, one pair in ten
+# is 5% apart, and the worst 10%. So few pairs miss the end of a tail: allow half as much again.
+# Most runs lie well within the RMS (robust sigma 1.0%), so few are suspect even at one error.
+WHOLE_STEP = Noise(between_runs=0.019, threshold=0.05, outlier=0.15, suspect_sigmas=1.0)
 # A busy neighbour on the same core or cache slows a CPU 1.5 times, for minutes and unseen.
 ON_CPU = Noise(between_runs=0.08, threshold=0.70)
 # Cards of one model hold different clocks at the same power. More runs do not average that out.
@@ -29,7 +37,8 @@ BETWEEN_CARDS = 0.015
 
 # One false alarm in 30,000 comparisons, so under 1 in 100 runs of 200 benchmarks.
 SIGMAS = 4.0
-FRESH_PROCESSES = 4
+# Two usually decide. With at most four, an outlier would hide 10% in a step 4 times in 100.
+FRESH_PROCESSES = 6
 # The assumed noise weighs as much as this many observed runs.
 PRIOR_RUNS = 8
 # The GPU waits for the host if launching a call takes about as long as running it.
@@ -60,28 +69,35 @@ def judge(
     now: Entry,
     disturbance: str | None,
     again: Callable[[], Run],
-    afresh: Callable[[], Run],
+    afresh: Callable[[], Run] | None,
     threshold: float | None = None,
+    *,
+    step: bool = False,
 ) -> Verdict:
-    """`again` measures once more in this process, `afresh` in a new one."""
+    """`again` measures once more in this process, `afresh` in a new one if the card admits one.
+
+    `step` says that a whole training step was timed.
+    """
     if baseline is None:
         return Verdict("no baseline")
     if baseline.workload_version != now.workload_version:
         return Verdict("no baseline", "the workload has changed since the baseline was saved")
     ratio = now.median_ms / baseline.median_ms
-    if cause := disturbance or incomparable(baseline, now):
+    if cause := disturbance or incomparable(baseline, now, step):
         return Verdict("inconclusive", cause, ratio)
+    noise = _noise(baseline.runs, step)
+    if threshold is not None:
+        noise = replace(noise, threshold=threshold)
     try:
-        return _confirmed(baseline.runs, now.runs[0], again, afresh, threshold)
+        return _confirmed(baseline.runs, now.runs[0], again, afresh, noise)
     except CannotTell as error:
         return Verdict("inconclusive", f"a slowdown could not be confirmed: {error}", ratio)
 
 
-def between(before: Sequence[Run], after: Sequence[Run]) -> Verdict:
+def between(before: Sequence[Run], after: Sequence[Run], step: bool) -> Verdict:
     """For stored runs, which cannot be measured again."""
-    noise = _noise(before)
-    change, error = _change(before, after, noise)
-    if abs(change) <= max(math.log1p(noise.threshold), SIGMAS * error):
+    change, _, limit = _change(before, after, _noise(before, step))
+    if abs(change) <= limit:
         return Verdict("same", ratio=math.exp(change))
     return Verdict("slower" if change > 0 else "faster", ratio=math.exp(change))
 
@@ -95,12 +111,15 @@ def changed_stack(baseline: Entry, now: Entry) -> str:
     return ", ".join(changes(baseline.conditions, now.conditions))
 
 
-def incomparable(baseline: Entry, now: Entry) -> str | None:
+def incomparable(baseline: Entry, now: Entry, step: bool) -> str | None:
     then, here = baseline.conditions, now.conditions
     if then.power_limit_w and here.power_limit_w and then.power_limit_w != here.power_limit_w:
         return f"the power limit is {here.power_limit_w:g} W, and was {then.power_limit_w:g} W"
     if then.host_cpu != here.host_cpu and any(map(is_host_bound, [*baseline.runs, *now.runs])):
         return f"it is bound by the host, and the baseline's host was another ({then.host_cpu})"
+    # Megatron-LM's steps differ by a median of 13% between two clusters of H100s.
+    if then.host_cpu != here.host_cpu and step:
+        return f"a whole step depends on its host, and the baseline's was another ({then.host_cpu})"
     return None
 
 
@@ -108,57 +127,68 @@ def _confirmed(
     baseline: Sequence[Run],
     first: Run,
     again: Callable[[], Run],
-    afresh: Callable[[], Run],
-    threshold: float | None,
+    afresh: Callable[[], Run] | None,
+    noise: Noise,
 ) -> Verdict:
-    noise = _noise(baseline)
-    large = math.log1p(noise.threshold if threshold is None else threshold)
+    large = math.log1p(noise.threshold)
 
     def suspicious(change: float, error: float) -> bool:
-        return change > max(large * 2 / 3, 2 * error)
+        return change > max(large * 2 / 3, noise.suspect_sigmas * error)
 
-    runs = [first]
-    change, error = _change(baseline, runs, noise)
-    confirmed = False
-    if suspicious(change, error):
-        runs = [again()]  # The first run was picked for being slow, so it no longer counts.
-        change, error = _change(baseline, runs, noise)
-        confirmed = change > max(large, 2 * SIGMAS * error)  # No process differs by this much.
-    while not confirmed and suspicious(change, error) and len(runs) <= FRESH_PROCESSES:
-        runs.append(afresh())
-        change, error = _change(baseline, runs, noise)
-        confirmed = change > max(large, SIGMAS * error)
+    here, fresh = first, list[Run]()
+    change, error, limit = _change(baseline, [here], noise)
+    if suspect := suspicious(change, error):
+        # The first timing was picked for being slow, so it must repeat: the quicker one counts.
+        here = min(first, again(), key=lambda run: run.median_ms)
+        change, error, limit = _change(baseline, [here], noise)
+    # No process differs by twice the errors. If no other can be asked, this one counts as one run.
+    confirmed = suspect and change > max(limit, 2 * SIGMAS * error if afresh else 0)
+    while afresh and suspect and not confirmed and len(fresh) < FRESH_PROCESSES:
+        if suspect := suspicious(*_change(baseline, [here, *fresh], noise)[:2]):
+            fresh.append(afresh())
+            # This process was picked for being slow too, so only the fresh ones decide.
+            change, error, limit = _change(baseline, fresh, noise)
+            confirmed = change > limit
 
-    ratio, limit = math.exp(change), math.exp(max(large, SIGMAS * error))
+    ratio = math.exp(change)
+    alone = "" if afresh else " in one process (the GPU is in exclusive-process mode)"
     if confirmed:
-        how = f"in {len(runs)} processes" if len(runs) > 1 else "twice"
-        return Verdict("slower", f"measured {how}", ratio, limit)
+        how = f"in {1 + len(fresh)} processes" if fresh else "twice"
+        return Verdict("slower", f"measured {how}{alone}", ratio, math.exp(limit))
     if change > large:
-        return Verdict("inconclusive", "the timings are too noisy to tell", ratio)
-    return Verdict("faster" if -change > max(large, SIGMAS * error) else "same", ratio=ratio)
+        return Verdict("inconclusive", f"the timings are too noisy to tell{alone}", ratio)
+    return Verdict("faster" if -change > limit else "same", ratio=ratio)
 
 
-def _noise(baseline: Sequence[Run]) -> Noise:
+def _noise(baseline: Sequence[Run], step: bool) -> Noise:
     if baseline[0].host_ms is None:
         return ON_CPU
+    if step:  # Also one that the host bounds: what was measured goes before what is assumed.
+        return WHOLE_STEP
     return HOST_BOUND if any(map(is_host_bound, baseline)) else GPU_BOUND
 
 
-def _change(baseline: Sequence[Run], runs: Sequence[Run], noise: Noise) -> tuple[float, float]:
-    """The log of the slowdown, and its standard error."""
+def _change(
+    baseline: Sequence[Run], runs: Sequence[Run], noise: Noise
+) -> tuple[float, float, float]:
+    """The log of the slowdown, its standard error, and where it becomes large and significant."""
     before, after = ([math.log(run.median_ms) for run in side] for side in (baseline, runs))
     assumed = noise.between_runs**2 + median(_median_error(run) for run in [*baseline, *runs]) ** 2
-    squares = sum((value - fmean(side)) ** 2 for side in (before, after) for value in side)
+    then, now = fmean(before), fmean(after)
+    squares = sum((x - then) ** 2 for x in before) + sum((x - now) ** 2 for x in after)
     observed = (PRIOR_RUNS * assumed + squares) / (PRIOR_RUNS + len(before) + len(after) - 2)
     variance = max(assumed, observed) * (1 / len(before) + 1 / len(after))
     if any(run.card != runs[0].card for run in baseline):
         variance += BETWEEN_CARDS**2
-    return fmean(after) - fmean(before), math.sqrt(variance)
+    error = math.sqrt(variance)
+    by_one_outlier = noise.outlier / min(len(before), len(after))
+    return now - then, error, max(math.log1p(noise.threshold), SIGMAS * error, by_one_outlier)
 
 
 def spread(run: Run) -> float:
     """The samples' relative standard deviation, estimated so that outliers do not count."""
-    return 1.4826 * median(abs(math.log(sample / run.median_ms)) for sample in run.samples_ms)
+    middle = run.median_ms
+    return 1.4826 * median([abs(math.log(sample / middle)) for sample in run.samples_ms])
 
 
 def _median_error(run: Run) -> float:

@@ -12,7 +12,7 @@ from te_conformance.judge.timing import changed_stack
 from te_conformance.plugin.session import BENCH
 from te_conformance.plugin.verdict import NOTES
 from te_conformance.report import timings
-from te_conformance.store import baselines
+from te_conformance.store import baselines, upgrades
 from te_conformance.store.baselines import Entry
 from te_conformance.store.files import BadFile
 from te_conformance.store.timings import TimingResult
@@ -53,6 +53,10 @@ class Baselines:
         if self.saving:
             self._check_destination()
 
+    def predates(self, result: TimingResult) -> bool:
+        """Whether the baseline is older than this workload, and so could not have timed it."""
+        return upgrades.is_newer(result.key, result.entry.workload_version, self.entries)
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.results:
             terminalreporter.section(f"timings on {self.machine.device}")
@@ -65,7 +69,7 @@ class Baselines:
         notes, problems = self.config.stash[NOTES], []
         if self.comparing:
             gaps = self._gaps()
-            notes += self._comparison() + gaps
+            notes += self._comparison() + self._upgraded() + gaps
             problems += ["--require baseline is not met"] * bool(gaps and self.required)
         elif self.results and not self.saving:
             notes.append("speed: measured, not judged (--benchmark-compare does that)")
@@ -150,17 +154,30 @@ class Baselines:
             *(f"changed since the baseline: {change}" for change in sorted(changed) if change),
         ]
 
-    def _gaps(self) -> list[str]:
-        if not self.source:
-            return [f"speed: no baseline, so nothing was judged: {self._nowhere()}"]
+    def _upgraded(self) -> list[str]:
+        """Gaps that a newer release of the suite opened. They are not the user's doing."""
+        newer = ", ".join(result.key for result in self.results if self.predates(result))
+        retired = ", ".join(key for key, entry in self._gone() if upgrades.is_retired(key, entry))
+        notices = {
+            "newer than the baseline, so not judged (--save-baseline adds them)": newer,
+            "retired since the baseline": retired,
+        }
+        return [f"notice: {what}: {keys}" for what, keys in notices.items() if keys]
+
+    def _gone(self) -> list[tuple[str, Entry]]:
         existing = {str(entry.workload) for entry in CATALOGUE}
-        vanished = [
-            key
-            for key in self.entries
+        return [
+            (key, entry)
+            for key, entry in self.entries.items()
             if key.partition("/")[0] in self.config.stash[BENCH].targets
             and key.partition("/")[2] not in existing
         ]
-        new = [result.key for result in self.results if result.verdict == "no baseline"]
+
+    def _gaps(self) -> list[str]:
+        if not self.source:
+            return [f"speed: no baseline, so nothing was judged: {self._nowhere()}"]
+        vanished = [key for key, entry in self._gone() if not upgrades.is_retired(key, entry)]
+        new = [r.key for r in self.results if r.verdict == "no baseline" and not self.predates(r)]
         judged = any(result.verdict in ("same", "faster", "slower") for result in self.results)
         return (
             [f"no baseline for: {', '.join(new)}"] * bool(new)

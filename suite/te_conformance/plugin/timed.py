@@ -19,7 +19,7 @@ from te_conformance.store.baselines import Entry, Run
 from te_conformance.store.results import Evidence
 from te_conformance.store.timings import TimingResult
 from te_conformance.targets.base import Target
-from te_conformance.workloads.measuring import Measurement, measure
+from te_conformance.workloads.measuring import Measurement, measure, run_once
 from te_conformance.workloads.timed import Workload
 
 FRESH_PROCESS_SECONDS = 600
@@ -69,7 +69,7 @@ def timed(
     def run(workload: Workload) -> None:
         __tracebackhide__ = True
         if benchmark.disabled or machine.te.simulated:
-            workload.prepare(target, seed).call()
+            run_once(workload, target, seed)
             why = "TE is simulated" if machine.te.simulated else "timing is disabled"
             pytest.skip(f"ran once, untimed: {why}")
         # The process that asked for this one still holds the GPU.
@@ -81,19 +81,21 @@ def timed(
             config.option.remeasure_into.write_text(result.model_dump_json())
         measures = _plausibility(first)
         if baselines.comparing:
+            exclusive = machine.gpu is not None and machine.gpu.exclusive
             verdict = timing.judge(
                 baseline,
                 result.entry,
                 result.disturbance,
                 again=lambda: _undisturbed(measure(workload, target, machine, seed).result),
-                afresh=lambda: _undisturbed(_in_a_fresh_process(request.node, target)),
+                afresh=None if exclusive else lambda: _in_a_fresh_process(request.node, target),
                 threshold=baselines.threshold,
+                step=result.is_step,
             )
             update = {"verdict": verdict.word, "cause": verdict.cause, "ratio": verdict.ratio}
             result = result.model_copy(update=update)
             if baseline and verdict.word != "no baseline":
                 measures += _against(baseline, result.entry, verdict)
-            elif baselines.required:
+            elif baselines.required and not baselines.predates(result):
                 why = verdict.cause or "--require baseline; --save-baseline adds it"
                 measures.append(Measure("baselines for this benchmark", 0, why, low=1, best=1))
         baselines.results.append(result)
@@ -144,7 +146,7 @@ def _undisturbed(result: TimingResult) -> Run:
     return result.entry.runs[0]
 
 
-def _in_a_fresh_process(item: pytest.Item, target: Target) -> TimingResult:
+def _in_a_fresh_process(item: pytest.Item, target: Target) -> Run:
     config, option = item.config, item.config.option
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as scratch:
@@ -167,4 +169,4 @@ def _in_a_fresh_process(item: pytest.Item, target: Target) -> TimingResult:
         if not into.exists():
             print((child.stdout + child.stderr).decode(errors="replace"))
             raise timing.CannotTell(f"a fresh process ended with status {child.returncode}")
-        return TimingResult.model_validate_json(into.read_text())
+        return _undisturbed(TimingResult.model_validate_json(into.read_text()))

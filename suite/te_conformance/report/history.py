@@ -1,13 +1,15 @@
 """What changed over two or more runs, oldest first."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
 from te_conformance.judge import timing
-from te_conformance.store.results import Check, Results
+from te_conformance.store import upgrades
+from te_conformance.store.baselines import SUITE
+from te_conformance.store.results import Check, Results, Setting
 from te_conformance.store.timings import TimingResult
 
 # Healthy errors are the same from night to night at one seed, and move less than this across seeds.
@@ -33,8 +35,9 @@ def compare(runs: Mapping[str, Results]) -> Changes:
         (changes.regressions if worse else changes.others).append(line)
 
     checks = {name: {check.key: check for check in run.checks} for name, run in runs.items()}
+    settings = [run.setting for run in runs.values()]
     for key in dict.fromkeys(key for by_key in checks.values() for key in by_key):
-        _outcome(key, {name: by_key.get(key) for name, by_key in checks.items()}, changes)
+        _outcome(key, {name: by_key.get(key) for name, by_key in checks.items()}, settings, changes)
 
     timings: dict[str, dict[str, TimingResult]] = {}
     for name, run in runs.items():
@@ -47,10 +50,11 @@ def compare(runs: Mapping[str, Results]) -> Changes:
 
 
 def _stack(runs: Mapping[str, Results]) -> list[str]:
-    facts = [
-        (name, {"device": s.device, **s.stack, **s.flags, "seed": s.seed, "level": s.level})
-        for name, s in ((name, run.setting) for name, run in runs.items())
-    ]
+    def facts_of(s: Setting) -> dict[str, object]:
+        ours = {SUITE: s.suite, "seed": s.seed, "level": s.level}
+        return {"device": s.device, **s.stack, **s.flags, **ours}
+
+    facts = [(name, facts_of(run.setting)) for name, run in runs.items()]
     return [
         f"{name}: {fact} {before.get(fact)} -> {after.get(fact)}"
         for (_, before), (name, after) in pairwise(facts)
@@ -59,15 +63,23 @@ def _stack(runs: Mapping[str, Results]) -> list[str]:
     ]
 
 
-def _outcome(key: str, series: Mapping[str, Check | None], changes: Changes) -> None:
+def _outcome(
+    key: str, series: Mapping[str, Check | None], settings: Sequence[Setting], changes: Changes
+) -> None:
     names, checks = list(series), list(series.values())
     outcomes = [check.outcome if check else "absent" for check in checks]
     now = outcomes[-1]
     since = max((i + 1 for i, outcome in enumerate(outcomes) if outcome != now), default=0)
     if since:
         why = checks[-1].message.partition("\n")[0] if checks[-1] else ""
-        line = f"{key}: {outcomes[since - 1]} -> {now} in {names[since]}" + f" ({why})" * bool(why)
         worse = now == "failed" or (now != "passed" and "passed" in outcomes)
+        if now == "absent" and (
+            ours := upgrades.why_absent(
+                key, settings[since - 1], settings[since], settings[-1].level
+            )
+        ):
+            why, worse = ours, False
+        line = f"{key}: {outcomes[since - 1]} -> {now} in {names[since]}" + f" ({why})" * bool(why)
         (changes.regressions if worse else changes.others).append(line)
     elif now == "passed" and checks[0] and checks[-1]:
         before, after = (
@@ -89,7 +101,7 @@ def _timing(key: str, series: Mapping[str, TimingResult], changes: Changes) -> N
         for name, result in series.items()
         if not result.disturbance
         and result.entry.workload_version == now.entry.workload_version
-        and not timing.incomparable(result.entry, now.entry)
+        and not timing.incomparable(result.entry, now.entry, now.is_step)
     }
     if len(entries) < 2:
         changes.others += [f"{key}: no earlier timing is comparable"] * (len(series) > 1)
@@ -101,16 +113,16 @@ def _timing(key: str, series: Mapping[str, TimingResult], changes: Changes) -> N
 
     logs = [math.log(run.median_ms) for run in runs]
 
-    def misfit(step: int) -> float:
+    def misfit(split: int) -> float:
         """Distances from medians, so that one odd night does not pass for a step."""
-        return sum(abs(x - median(side)) for side in (logs[:step], logs[step:]) for x in side)
+        return sum(abs(x - median(side)) for side in (logs[:split], logs[split:]) for x in side)
 
-    step = min(reversed(range(1, len(runs))), key=misfit)
-    verdict = timing.between(runs[:step], runs[step:])
+    split = min(reversed(range(1, len(runs))), key=misfit)
+    verdict = timing.between(runs[:split], runs[split:], now.is_step)
     trend = f" {_sparkline(logs)}" * (len(runs) > 2)
     if verdict.word in ("slower", "faster") and verdict.ratio:
-        line = f"{key}: {verdict.word} by {verdict.ratio - 1:+.1%} since {list(entries)[step]}"
-        line += f" ({runs[step - 1].median_ms:.4g} -> {runs[-1].median_ms:.4g} ms){trend}"
+        line = f"{key}: {verdict.word} by {verdict.ratio - 1:+.1%} since {list(entries)[split]}"
+        line += f" ({runs[split - 1].median_ms:.4g} -> {runs[-1].median_ms:.4g} ms){trend}"
         (changes.regressions if verdict.word == "slower" else changes.others).append(line)
     elif trend:
         changes.others.append(f"{key}: steady at {runs[-1].median_ms:.4g} ms{trend}")

@@ -15,6 +15,8 @@ from te_conformance.store.files import BadFile, Strict
 SITE_FOLDER = Path("baselines")
 KEPT_RUNS = 10
 KEPT_SAMPLES = 30
+# Where a timing's stack names the release of this suite.
+SUITE = "te-conformance"
 
 
 class Run(Strict):
@@ -110,11 +112,12 @@ def save(path: Path, device: str, measured: Mapping[str, Entry], extend: bool) -
 
 
 def changes(old: Conditions, new: Conditions) -> list[str]:
+    """The suite's own release is none: where it changes a workload, it raises its version."""
     before, after = old.facts, new.facts
     return [
         f"{name} {before.get(name)} -> {after.get(name)}"
         for name in before | after
-        if before.get(name) != after.get(name)
+        if before.get(name) != after.get(name) and name != SUITE
     ]
 
 

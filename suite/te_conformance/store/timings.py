@@ -6,7 +6,7 @@ from te_conformance.store.baselines import Entry
 from te_conformance.store.files import Strict
 
 # Workloads are related by their names.
-SWEEP, UNFUSED = "sweep_", "_unfused"
+STEP, SWEEP, UNFUSED = "step_", "sweep_", "_unfused"
 
 
 class TimingResult(Strict):
@@ -32,3 +32,8 @@ class TimingResult(Strict):
     @property
     def key(self) -> str:
         return f"{self.target}/{self.workload}-{self.precision}"
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it times a whole training step."""
+        return self.workload.startswith(STEP)

@@ -16,7 +16,7 @@ from te_conformance.spec import (
     Norm,
     TransformerLayer,
 )
-from te_conformance.store.timings import SWEEP, UNFUSED
+from te_conformance.store.timings import STEP, SWEEP, UNFUSED
 from te_conformance.workloads import gpt
 from te_conformance.workloads.timed import Cast, Gemm, Generation, Pass, Step, Workload
 
@@ -69,7 +69,7 @@ def _steps(
     device: str, size: gpt.Size, batch: int, gib: tuple[float, float] = (0, math.inf)
 ) -> Iterator[Entry]:
     for precision in (BF16, DELAYED, CURRENT):
-        step = Step(f"step_{size}_batch{batch}", precision, replace(size, batch=batch))
+        step = Step(f"{STEP}{size}_batch{batch}", precision, replace(size, batch=batch))
         yield Entry(step, device, full=size == gpt.LARGE or precision == CURRENT, gib=gib)
 
 

@@ -1,21 +1,30 @@
 """Measures one workload on one target."""
 
+import gc
 import hashlib
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from te_conformance import __version__
 from te_conformance.judge import timing as judge
 from te_conformance.machine import memory, timer
 from te_conformance.machine.description import Machine
 from te_conformance.machine.peaks import dense_peak
 from te_conformance.machine.telemetry import Card, watching
 from te_conformance.nodes.launch import NEIGHBOURS
-from te_conformance.store.baselines import Conditions, Entry, Run
+from te_conformance.store.baselines import SUITE, Conditions, Entry, Run
 from te_conformance.store.timings import TimingResult
 from te_conformance.targets.base import Target
 from te_conformance.workloads.timed import Workload
+
+# More than the libraries' workspaces, and little enough to leave a small GPU room for any workload.
+LEFTOVER_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,12 @@ class Measurement:
     samples: list[float]
     output: Tensor
     """A little of what the last call computed."""
+
+
+def run_once(workload: Workload, target: Target, seed: int) -> None:
+    """Runs what `measure` would time."""
+    with _as_in_a_new_process(target):
+        workload.prepare(target, seed).call()
 
 
 def measure(
@@ -35,14 +50,18 @@ def measure(
         job.call()
         target.reset()
 
-    peak_memory = memory.usage(twice, target.device).peak
-    gpu, job = machine.gpu, workload.prepare(target, seed)
+    gpu = machine.gpu
     card = Card(gpu.uuid) if gpu else None
-    with watching(card) as telemetry:
-        timing = timer.measure(job.call, target.device, workload.rounds)
-    triton = timer.by_triton(job.call) if gpu and workload.rounds.kernel else None
-    output = job.call().flatten()[-4096:].cpu().double()
-    target.reset()
+    with _as_in_a_new_process(target):
+        job = workload.prepare(target, seed)
+        with watching(card) as telemetry:
+            timing = timer.measure(job.call, target.device, workload.rounds)
+        triton = timer.by_triton(job.call) if gpu and workload.rounds.kernel else None
+        output, weight_bytes = job.call().flatten()[-4096:].cpu().double(), job.weight_bytes
+        del job
+        target.reset()
+        # Last, when all is compiled: Inductor's tuning takes memory, but only if its cache is cold.
+        peak_memory = memory.usage(twice, target.device).peak
 
     card_id = hashlib.sha256(gpu.uuid.encode()).hexdigest()[:8] if gpu else None
     run = Run.of(timing.samples, timing.host, card_id)
@@ -52,7 +71,7 @@ def measure(
         bits = 16 if recipe is None else 4 if recipe.scaling == "nvfp4" else 8
         peak = dense_peak(gpu, card.max_sm_clock_mhz(), bits)
     conditions = Conditions(
-        stack=machine.stack,
+        stack=machine.stack | {SUITE: __version__},
         flags=machine.flags,
         seed=seed,
         host_cpu=machine.cpu,
@@ -76,11 +95,33 @@ def measure(
         unit=workload.unit,
         share_of_peak=rate * 1e12 / peak if rate and peak else None,
         over_do_bench=run.median_ms / 1000 / triton if triton else None,
-        weight_bytes=job.weight_bytes,
+        weight_bytes=weight_bytes,
         telemetry=telemetry.summary() if gpu else {},
         disturbance=telemetry.disturbance(own_processes) or _crowded_host(run),
     )
     return Measurement(result, timing.samples, output)
+
+
+@contextmanager
+def _as_in_a_new_process(target: Target) -> Iterator[None]:
+    """Forgets what earlier checks left, so that a timing does not depend on which of them ran."""
+    target.reset()
+    # TE compiles its GELU and bias-add. After a second shape Dynamo compiles for any shape, and
+    # after 8 variants it runs new ones eagerly. Inductor's disk cache outlives the reset.
+    if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing it is slow.
+        torch.compiler.reset()
+    # With NVTE_TORCH_COMPILE=0 TE uses TorchScript, which keeps the plan for its first shapes.
+    with suppress(AttributeError):  # There is no public way, and TorchScript is being removed.
+        for function in torch.jit._state._python_cu.get_functions():  # type: ignore[func-returns-value, attr-defined]
+            function._debug_flush_compilation_cache()
+    # A full collection walks all of torch's objects, which takes longer than timing a kernel.
+    if target.device.type == "cuda" and torch.cuda.memory_allocated() > LEFTOVER_BYTES:
+        gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _crowded_host(run: Run) -> str | None:
