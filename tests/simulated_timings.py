@@ -21,7 +21,7 @@ CONDITIONS = Conditions(stack={"TE": "2.5"}, flags={}, seed=1, host_cpu="A", pow
 # Differences of pairs do not show which way a disturbed run goes, so the judge must bear either.
 STEP_SPREADS = {
     "either way": lambda rng: rng.gauss(0, 0.007) + (rng.random() < 0.17) * rng.gauss(0, 0.044),
-    "only slower": lambda rng: rng.gauss(0, 0.008) + (rng.random() < 0.108) * 0.097 * rng.random(),
+    "only slower": lambda rng: rng.gauss(0, 0.008) + (rng.random() < 0.1) * rng.uniform(0, 0.1),
 }
 OTHERS_SPREAD = 0.01  # Assumed, not measured.
 
@@ -96,9 +96,8 @@ def alarms(rng, trials, level, *case):
 
 
 def main(seeds):
-    rngs = [random.Random(seed) for seed in range(seeds)]
     for baseline_runs, exclusive, gemm, step in CLAIMS:
-        case = (baseline_runs, exclusive)
+        case, rngs = (baseline_runs, exclusive), [random.Random(seed) for seed in range(seeds)]
         print(f"{baseline_runs} run(s) in the baseline" + ", exclusive-process mode" * exclusive)
         for spread, slowdown in [(None, gemm), *((spread, step) for spread in STEP_SPREADS)]:
             counts = [caught(rng, 1000, spread, slowdown, *case) for rng in rngs]
