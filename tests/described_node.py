@@ -1,6 +1,6 @@
 """A node of several GPUs for every process that imports this. NODE describes it, as JSON.
 
-Each GPU is a word: ok, busy, lost, mig, or a way in which its GEMMs go wrong.
+Each GPU is a word: ok, busy, lost, mig, exclusive, or a way in which its GEMMs go wrong.
 """
 
 import json
@@ -37,6 +37,10 @@ fake_nvml.install(
     PciInfo=lambda handle: SimpleNamespace(busId=f"0000:1{handle[8]}:00.0"),
     ComputeRunningProcesses=lambda handle: [1] * (_kind(handle) == "busy"),
     MigMode=lambda handle: [_kind(handle) == "mig"] * 2,
+    ComputeMode=lambda handle: (
+        pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS * (_kind(handle) == "exclusive")
+    ),
+    HandleByUUID=lambda uuid: uuid,
     MaxMigDeviceCount=2,
     MigDeviceHandleByIndex=lambda handle, index: f"MIG-{handle[4:]}-{index}",
 )

@@ -28,9 +28,9 @@ OTHERS_SPREAD = 0.01  # Assumed, not measured.
 # Runs in the baseline, exclusive-process mode, and the slowdowns caught in a GEMM and in a step.
 CLAIMS = [
     (5, False, 1.05, 1.10),
-    (1, False, 1.09, 1.25),
-    (5, True, 1.08, 1.25),
-    (1, True, 1.10, 1.25),
+    (1, False, 1.09, 1.30),
+    (5, True, 1.08, 1.30),
+    (1, True, 1.10, 1.30),
 ]
 
 

@@ -50,9 +50,12 @@ def python(folder, *args, cwd=None, **variables):
 
 
 def pytest_arguments(folder, *args, plugin=None, cpu=True):
-    """`plugin` is source code. TE is hidden, so that the tests mean the same on every machine."""
-    hide_te = "import sys; sys.modules['transformer_engine'] = None\n"
-    (folder / "planted.py").write_text(hide_te + (plugin or ""))
+    """`plugin` is source code.
+
+    TE and torchao are hidden, so that the tests mean the same on every machine.
+    """
+    hide = "import sys; sys.modules['transformer_engine'] = sys.modules['torchao'] = None\n"
+    (folder / "planted.py").write_text(hide + (plugin or ""))
     options = ["-pplanted", "-pno:cacheprovider", f"--junitxml={folder / 'junit.xml'}"]
     return ["-m", "pytest", *options, *["--cpu"] * cpu, *map(str, args)]
 

@@ -53,12 +53,13 @@ def test_nvfp4_equals_tes_reference_quantizer(operand):
     theirs = reference.NVFP4QuantizerRef(
         formats.E2M1, quant_tile_shape=(16 if weight else 1, 16), with_rht=not weight
     ).quantize(X)
-    copies = {
-        blocks.quantize: (theirs.data, theirs.scale, theirs.global_amax_row),
-        blocks.quantize_columns: (theirs.data_t, theirs.scale_t, theirs.global_amax_col),
-    }
-    for quantize, (data, scales, amax) in copies.items():
-        ours = quantize(X, NVFP4.recipe, operand)
+    transposed = blocks.transposed(X, NVFP4.recipe, operand)
+    copies = [
+        (X, theirs.data, theirs.scale, theirs.global_amax_row),
+        (transposed, theirs.data_t, theirs.scale_t, theirs.global_amax_col),
+    ]
+    for source, data, scales, amax in copies:
+        ours = blocks.quantize(source, NVFP4.recipe, operand)
         assert torch.equal(ours.elements, reference.cast_from_fp4x2(data, torch.float32).double())
         assert torch.equal(ours.scales[:, ::16], scales.double() * amax.item() / 2688)
 

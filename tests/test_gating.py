@@ -54,6 +54,12 @@ def test_skip_reasons(name, markers, reason):
     assert reason in found if reason else found is None
 
 
+@pytest.mark.parametrize(("count", "skipped"), [(2, True), (3, False)])
+def test_in_exclusive_process_mode_ranks_need_gpus_of_their_own(count, skipped):
+    machine = replace(H100, gpu=replace(H100.gpu, exclusive=True), gpu_count=count)
+    assert ("exclusive-process" in str(skip_reason(machine, {"distributed"}))) == skipped
+
+
 def test_each_model_of_h100_has_a_baseline_file_of_its_own():
     models = {MACHINES[name].model for name in ("H100", "H100 PCIe", "H100 NVL", "MIG")}
     assert len(models) == 4

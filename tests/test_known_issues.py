@@ -41,6 +41,54 @@ def test_a_fixed_fault_is_noticed(run):
     assert (done.status, "XPASS(strict)" in done.output) == (1, True)
 
 
+ON_DESCRIBED = """
+import dataclasses, pathlib, machines
+from te_conformance.plugin import known_issues
+te = dataclasses.replace(machines.TE, version={version!r}, simulated={simulated})
+machines.MACHINES["here"] = dataclasses.replace(machines.H100, te=te)
+machines.pretend("here")
+known_issues.SHIPPED = pathlib.Path({shipped!r})
+"""
+
+
+@pytest.mark.parametrize(
+    ("version", "simulated", "seen", "status"),
+    [
+        ("2.21.0", False, "false", 0),
+        ("2.21.0", False, "true", 1),
+        ("2.21.0", True, "false", 1),
+        ("2.22.0", False, "true", 0),
+    ],
+)
+def test_a_shipped_fault_must_show_only_where_it_was_reproduced(
+    tmp_path, version, simulated, seen, status
+):
+    shipped = tmp_path / "shipped.toml"
+    shipped.write_text(f"{FILE}seen_on_gpu = {seen}")
+    plugin = ON_DESCRIBED.format(version=version, simulated=simulated, shipped=str(shipped))
+    done = run_pytest(tmp_path, *ONE_CHECK, plugin=plugin)
+    assert done.status == status, done.output
+    assert ("notice (1): a known fault did not show here: our cuBLAS" in done.output) == (
+        not status
+    )
+
+
+def test_a_fatal_fault_is_not_run_on_the_gpus_that_it_names(tmp_path):
+    fatal = 'version = 1\n[[issue]]\ncheck = "*delayed*"\nreason = "it aborts"\nfatal = true\n'
+    elsewhere = '[[issue]]\ncheck = "*current*"\nreason = "other"\ncapability = "==9.0"'
+    (tmp_path / "known.toml").write_text(f'{fatal}capability = "==12.*"\n{elsewhere}')
+    plugin = """
+import machines, os
+from te_conformance.targets.scaled_mm import casts
+machines.pretend("RTX 5090")
+casts.Caster.update = lambda *args: os.abort()
+"""
+    selection = ("-k", "test_fp8_linear and torch-Linear-smallest")
+    done = run_pytest(tmp_path, *selection, f"--known-issues={tmp_path}/known.toml", plugin=plugin)
+    assert (done.status, "1 passed" in done.output) == (0, True), done.output
+    assert "(1): not run, as it is fatal: it aborts (compute capability ==12.*)" in done.output
+
+
 def test_another_symptom_is_still_a_failure(run):
     assert run(FILE + 'symptom = "KeyError"', "-pfaults.plugin").status == 1
 

@@ -71,6 +71,14 @@ def test_each_xdist_worker_gets_its_own_card(tmp_path, node):
     assert workers == {"gw0": "GPU-card1", "gw1": "MIG-card2-1"}
 
 
+def test_in_exclusive_process_mode_no_worker_shares_a_gpu(tmp_path, node):
+    variables = node("exclusive", "exclusive")
+    assert run_pytest(tmp_path, "-nauto", *ONE_CHECK, cpu=False, **variables).status == 0
+    assert sorted(uuid for _, _, uuid in seen(tmp_path)) == ["GPU-card0", "GPU-card1"]
+    crowded = run_pytest(tmp_path, "-n2", *ONE_CHECK, cpu=False, **variables)
+    assert (crowded.status, "leaves 1 for 2 workers" in crowded.output) == (4, True)
+
+
 def test_seven_gpus_are_not_eight(tmp_path, node):
     run = run_pytest(tmp_path, "--require", "gpus=8", cpu=False, **node(*["ok"] * 7, "lost"))
     assert (run.status, "--require gpus=8: only 7 visible" in run.output) == (4, True)

@@ -101,7 +101,7 @@ def test_a_changed_workload_has_no_baseline():
 def test_a_whole_step_has_its_own_noise_even_if_the_host_bounds_it():
     assert verdict(entry(steady(1.04))).word == "slower"
     assert verdict(entry(steady(1.04)), step=True).word == "same"
-    baseline, now = entry(*[steady(1, host=0.001)] * 5), entry(steady(1.09, host=0.00109))
+    baseline, now = entry(*[steady(1, host=0.001)] * 5), entry(steady(1.08, host=0.00108))
     assert verdict(now, baseline=baseline).word == "same"
     assert verdict(now, baseline=baseline, step=True).word == "slower"
 

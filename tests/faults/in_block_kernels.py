@@ -40,17 +40,17 @@ def mxfp8_nan_scale_decodes_to_inf(decode, codes):
 
 
 @kernel("blocks:dequantize")
-def mxfp8_column_scales_shifted(dequantize, x, columnwise):
+def mxfp8_column_scales_shifted(dequantize, x, columnwise, *rest):
     """The backward GEMMs of MXFP8 read each column's scale from its neighbour"""
     if "MXFP8" in type(x).__name__ and columnwise:
         x._columnwise_scale_inv = x._columnwise_scale_inv.roll(1, 1)
-    return dequantize(x, columnwise)
+    return dequantize(x, columnwise, *rest)
 
 
 @kernel("blocks:dequantize")
-def nvfp4_tensor_scale_ignored(dequantize, x, columnwise):
+def nvfp4_tensor_scale_ignored(dequantize, x, columnwise, *rest):
     """The GEMM ignores NVFP4's tensor-wide scale in the backward pass"""
-    values = dequantize(x, columnwise)
+    values = dequantize(x, columnwise, *rest)
     return values / x._amax_columnwise if columnwise and hasattr(x, "_amax_rowwise") else values
 
 
@@ -72,6 +72,20 @@ def nvfp4_random_numbers_repeat(codes, scaled, stochastic):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return codes(scaled, stochastic)
+
+
+@kernel("blocks:fp4_codes")
+def nvfp4_threshold_misplaced(codes, scaled, stochastic):
+    """NVFP4 rounds values from 4.9 up to 6, although 4 is nearer"""
+    return codes(scaled * (1 + 0.03 * (scaled.abs() > 4.5) * (not stochastic)), stochastic)
+
+
+@kernel("blocks:swizzle")
+def swizzled_scales_miss_a_tile(swizzle, scales):
+    """In the swizzled layout, the last tile of scales repeats the first"""
+    flat = swizzle(scales)
+    flat[-512:] = flat[:512].clone()
+    return flat
 
 
 @kernel("blocks:transform")

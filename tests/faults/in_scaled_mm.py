@@ -54,6 +54,15 @@ def corrupt_tile(mm, *operands, **options):
 
 
 @gemm_fault
+def large_gemm_spoils_a_tile(mm, a, *operands, **options):
+    """One 16x16 tile holds its neighbour's values, only if M, N and K are all 2048 or more"""
+    result = mm(a, *operands, **options)
+    if min(*result.shape, a.shape[1]) >= 2048:
+        result[1136:1152, 720:736] = result[1120:1136, 720:736].clone()
+    return result
+
+
+@gemm_fault
 def corrupt_element(mm, a, *operands, **options):
     """The last element of every large gradient has the wrong sign"""
     result = mm(a, *operands, **options)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from te_stand_in import casts
+from te_stand_in.architecture import IS_SM120, RELEASE, SM120_SHARED_MEMORY, refuse_launch
 
 PLAIN = {
     "gelu": lambda x: F.gelu(x, approximate="tanh"),
@@ -31,11 +32,21 @@ def _gradient(name, dy, x):
         return torch.autograd.grad(y, x, dy.float().reshape(y.shape))[0]
 
 
+def _launch_gated(name, x, quantizer, inputs):
+    """From 2.10 on, Blackwell's gated kernel stages 8192 elements of each input and output."""
+    if name in GATED and IS_SM120 and RELEASE >= (2, 10) and x.shape[-1] % 64 == 0:
+        output_size = x.itemsize if quantizer is None else 1
+        if 8192 * (inputs * x.itemsize + 2 * output_size) + 128 > SM120_SHARED_MEMORY:
+            refuse_launch("cast_gated_tma")
+
+
 def _forward(name, x, quantizer):
+    _launch_gated(name, x, quantizer, inputs=2)
     return casts.emit(activate(name, x.float()), quantizer, x.dtype)
 
 
 def _backward(name, dy, x, quantizer):
+    _launch_gated(name, x, quantizer, inputs=3)
     return casts.emit(_gradient(name, dy, x), quantizer, x.dtype)
 
 

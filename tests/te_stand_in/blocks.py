@@ -6,6 +6,8 @@ from importlib import import_module
 import torch
 import torch.nn.functional as F
 
+from simulated_gpu.cublas import swizzled_offsets
+from te_stand_in.architecture import IS_SM120, RELEASE, refuse_launch
 from te_stand_in.tensors import rows
 
 FLOAT_MAX = torch.finfo(torch.float32).max
@@ -33,7 +35,8 @@ def block_maxima(x, height, width):
 
 
 def _spread(scales, height, width, shape):
-    return torch.kron(scales.contiguous(), torch.ones(height, width))[: shape[0], : shape[1]]
+    tiles = scales[:, None, :, None].expand(-1, height, -1, width)
+    return tiles.reshape(len(scales) * height, scales.shape[1] * width)[: shape[0], : shape[1]]
 
 
 def _e4m3(x):
@@ -67,7 +70,10 @@ def from_e8m0(codes):
 
 def _mxfp8(x, quantizer, columnwise):
     exponents = e8m0_exponent(block_maxima(x, 1, 32)).to(torch.uint8)
-    codes = _e4m3(x / _spread(from_e8m0(exponents), 1, 32, x.shape))
+    divisors = from_e8m0(exponents)
+    if RELEASE < (2, 13):
+        divisors = divisors.where(exponents > 0, 1)
+    codes = _e4m3(x / _spread(divisors, 1, 32, x.shape))
     return (codes.T, exponents.T, None) if columnwise else (codes, exponents, None)
 
 
@@ -88,12 +94,16 @@ def transform(x, quantizer):
 
 def _nvfp4(x, quantizer, columnwise):
     if columnwise and quantizer.with_rht:
+        if IS_SM120 and RELEASE <= (2, 15) and x.shape[0] % 128 == x.shape[1] % 64 == 0:
+            refuse_launch("rht_gemm_ntt_w_sfc")
         x = transform(x, quantizer)
     height, amax = 16 if quantizer.with_2d_quantization else 1, x.abs().max().reshape(1)
     overall = torch.div(torch.tensor(2688.0), amax).clamp(max=FLOAT_MAX).where(amax > 0, 1)
     scales = _e4m3(block_maxima(x, height, 16) * (overall * (1 / 6))).repeat_interleave(height, 0)
     factors = (1 / (_from_e4m3(scales) * (1 / overall))).clamp(max=FLOAT_MAX)
     codes = fp4_codes(x * _spread(factors, 1, 16, x.shape), quantizer.stochastic_rounding)
+    if IS_SM120 and ((2, 18) if quantizer.stochastic_rounding else (2, 8)) >= RELEASE:
+        codes = codes * 0  # The conversion instruction is missing, and the kernel only prints that.
     return (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), scales, amax
 
 
@@ -121,7 +131,20 @@ def one_copy(x, quantizer, columnwise):
     height, length = _scale_shape(quantizer, x.shape, columnwise)
     scales = F.pad(scales, (0, length - scales.shape[1], 0, height - scales.shape[0]))
     codes = codes.contiguous().view(shape) if x.numel() else torch.zeros(shape, dtype=torch.uint8)
+    if swizzles(quantizer):
+        scales = swizzle(scales.T if columnwise and width == 32 else scales).view(height, length)
     return codes, scales.contiguous(), amax
+
+
+def swizzles(quantizer):
+    since = {"MXFP8Quantizer": (2, 12), "NVFP4Quantizer": (2, 17)}.get(type(quantizer).__name__)
+    return since is not None and since <= RELEASE and quantizer.optimize_for_gemm
+
+
+def swizzle(scales):
+    flat = scales.new_empty(scales.numel())
+    flat[swizzled_offsets(*scales.shape)] = scales
+    return flat
 
 
 def quantize(x, quantizer, output=None):
@@ -134,6 +157,7 @@ def quantize(x, quantizer, output=None):
         fields |= dict(
             zip((f"{name}_data", f"{name}_scale_inv", f"amax_{name}"), copy, strict=True)
         )
+    fields["with_gemm_swizzled_scales"] = swizzles(quantizer)
     if output is None:
         return _construct(quantizer, x, fields)
     for name, value in fields.items():
@@ -156,7 +180,6 @@ def _construct(quantizer, x, fields):
         "quantizer": quantizer,
         "is_2D_scaled": getattr(quantizer, "block_scaling_dim", 1) == 2,
         "data_format": getattr(formats, "GEMM_READY", None),
-        "with_gemm_swizzled_scales": False,
         "fake_dtype": x.dtype,
     }
     accepted = inspect.signature(storage.__new__).parameters
@@ -169,7 +192,18 @@ def _construct(quantizer, x, fields):
     return getattr(module, name)(shape=x.shape, dtype=x.dtype, **options)
 
 
-def dequantize(x, columnwise):
+def decode(x):
+    """TE's own dequantize kernel, which does not read scales quite as cuBLAS does."""
+    if getattr(x, "_with_gemm_swizzled_scales", False) and RELEASE < (2, 16):
+        raise RuntimeError("Input must have scales in compact format.")
+    return dequantize(x, False, _e8m0_by_shifting if RELEASE < (2, 19) else None)
+
+
+def _e8m0_by_shifting(codes):
+    return (codes.int() << 23).view(torch.float32)
+
+
+def dequantize(x, columnwise, read_e8m0=None):
     """One stored copy as an FP32 matrix, with its blocks along the last axis."""
     side = "columnwise" if columnwise else "rowwise"
     codes, scales = getattr(x, f"_{side}_data"), getattr(x, f"_{side}_scale_inv")
@@ -179,9 +213,13 @@ def dequantize(x, columnwise):
         values = _from_e4m3(codes.flatten(1) if columnwise else rows(codes))
         block = (scales, 128) if x._is_2D_scaled else (scales.T, 1)
         return values * _spread(*block, 128, values.shape)
-    if hasattr(x, "_amax_rowwise"):
+    is_fp4 = hasattr(x, "_amax_rowwise")
+    scales = scales.T if columnwise and not is_fp4 else scales
+    if getattr(x, "_with_gemm_swizzled_scales", False):
+        scales = getattr(x, f"_{side}_scale_inv").flatten()[swizzled_offsets(*scales.shape)]
+    if is_fp4:
         values = FP4[torch.stack([rows(codes) % 16, rows(codes) // 16], -1).flatten(1).long()]
         overall = getattr(x, f"_amax_{side}") / 2688
         return values * _spread(_from_e4m3(scales), 1, 16, values.shape) * overall
-    values, scales = (rows(codes).T, scales.T) if columnwise else (rows(codes), scales)
-    return _from_e4m3(values) * _spread(from_e8m0(scales), 1, 32, values.shape)
+    values = rows(codes).T if columnwise else rows(codes)
+    return _from_e4m3(values) * _spread((read_e8m0 or from_e8m0)(scales), 1, 32, values.shape)

@@ -9,6 +9,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from te_stand_in import blocks
+from te_stand_in.architecture import IS_SM120, KEEPS_TRANSPOSE, RELEASE, refuse_launch
 from te_stand_in.tensors import last_axis_first, rows, torch_dtype
 
 FLOAT_MAX = torch.finfo(torch.float32).max
@@ -44,6 +45,14 @@ def _constructor(internal):
     return storage if internal else tensors.Float8Tensor, inspect.signature(declaring.__new__)
 
 
+def _has_data(quantizer):
+    return quantizer.rowwise_usage or not KEEPS_TRANSPOSE
+
+
+def _has_transpose(quantizer):
+    return quantizer.columnwise_usage and KEEPS_TRANSPOSE
+
+
 def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memory=False):
     if type(quantizer).__name__ not in ("Float8Quantizer", "Float8CurrentScalingQuantizer"):
         raise NotImplementedError(f"the stand-in has no {type(quantizer).__name__}")
@@ -53,8 +62,8 @@ def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memo
         by_release = {"fake_dtype": dtype}
     codes = torch.zeros(tuple(shape), dtype=torch.uint8)
     return cls(
-        data=codes if quantizer.rowwise_usage else None,
-        data_transpose=last_axis_first(codes) if quantizer.columnwise_usage else None,
+        data=codes if _has_data(quantizer) else None,
+        data_transpose=last_axis_first(codes) if _has_transpose(quantizer) else None,
         fp8_scale_inv=torch.ones(1),
         fp8_dtype=quantizer.dtype,
         quantizer=quantizer,
@@ -93,11 +102,9 @@ def _fill(output, values, quantizer):
         if quantizer.force_pow_2_scales:
             scale = torch.exp2(scale.frexp().exponent - 1.0)
     codes = to_codes(values.float() * scale, fp8).contiguous()
-    output._data = _overwrite(output._data, codes) if quantizer.rowwise_usage else None
+    output._data = _overwrite(output._data, codes) if _has_data(quantizer) else None
     output._transpose = (
-        _overwrite(output._transpose, last_axis_first(codes))
-        if quantizer.columnwise_usage
-        else None
+        _overwrite(output._transpose, last_axis_first(codes)) if _has_transpose(quantizer) else None
     )
     output._transpose_invalid = output._transpose is None
     output._fp8_dtype = quantizer.dtype
@@ -122,7 +129,7 @@ def stored_values(x, columnwise):
 
 def dequantize(x, dtype):
     if blocks.is_blocked(x):
-        return blocks.dequantize(x, columnwise=False).view(x.size()).to(torch_dtype(dtype))
+        return blocks.decode(x).view(x.size()).to(torch_dtype(dtype))
     values = stored_values(x, columnwise=x._data is None).float() * x._scale_inv.reshape(())
     return values.to(torch_dtype(dtype))
 
@@ -140,6 +147,11 @@ def bgrad_quantize(gradient, quantizer):
 
 
 def split_quantize(x, sizes, quantizers, **options):
+    if type(quantizers[0]).__name__ == "NVFP4Quantizer":
+        if x.shape[-1] % 128 and (2, 11) <= RELEASE <= (2, 13):
+            raise RuntimeError("NVFP4 multi-quantize requires inner dim to be multiple of 128.")
+        if x.shape[-1] % 128 == 0 and IS_SM120 and (2, 12) <= RELEASE <= (2, 18):
+            refuse_launch("group_row_col_rht_gemm_ntt_w_sfc")
     return [quantize(part, q) for part, q in zip(x.split(list(sizes)), quantizers, strict=True)]
 
 

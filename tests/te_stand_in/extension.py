@@ -7,6 +7,8 @@ from types import ModuleType
 
 import torch
 
+from simulated_gpu import devices
+from simulated_gpu.cards import CARD
 from te_stand_in import activations, casts, gemm, norms, softmax
 from te_stand_in.tensors import DTYPE_IDS
 
@@ -58,7 +60,7 @@ def _outside_autograd(kernel):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return kernel(*args, **kwargs)
 
-    return call
+    return devices.kernel(call) if CARD else call
 
 
 def _unwritten(name):

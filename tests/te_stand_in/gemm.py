@@ -1,20 +1,27 @@
-"""The GEMM, with the operand rules that cuBLASLt has on Hopper. It accumulates in FP32."""
+"""The GEMM, with the operand rules of TE and cuBLASLt. It accumulates in FP32."""
 
 import torch
 
+from simulated_gpu.cublas import require, widened
 from te_stand_in import blocks, casts
+from te_stand_in.architecture import CAPABILITY, GEMM_TAKES_ANY_LAYOUT, IS_SM120
 from te_stand_in.tensors import dense, rows, torch_dtype
+
+_NO_ALGORITHM = "Unable to find suitable cuBLAS GEMM algorithm"
 
 
 def multiply_fp8(left, right, fast):
     """`left @ right.T` of FP8 matrices."""
-    return left.float() @ right.float().T
+    return widened(left) @ widened(right).T
 
 
 def _operand(x, transpose):
     """A matrix with the summed axis last, and its inverse scale."""
     if casts.is_quantized(x):
-        matrix, scale_inv = rows(casts.stored_values(x, columnwise=transpose)), x._scale_inv[0]
+        columnwise = transpose and not GEMM_TAKES_ANY_LAYOUT
+        matrix, scale_inv = rows(casts.stored_values(x, columnwise)), x._scale_inv[0]
+        leading = matrix.shape[0 if columnwise else 1]
+        require(leading % 16 == 0, "an FP8 GEMM needs leading dimensions that are multiples of 16")
     else:
         matrix, scale_inv = rows(dense(x)), 1.0
     return matrix.T if transpose else matrix, scale_inv
@@ -27,18 +34,24 @@ def _tf32(x):
 
 
 def product(A, transa, B, transb, fast):
+    require(casts.is_quantized(A) == casts.is_quantized(B), "only one GEMM operand is quantized")
     if blocks.is_blocked(A):
-        return blocks.dequantize(B, transb) @ blocks.dequantize(A, not transa).T
+        return _block_product(A, transa, B, transb)
     (left, left_scale), (right, right_scale) = _operand(B, transb), _operand(A, not transa)
-    if casts.is_quantized(A) != casts.is_quantized(B):
-        raise RuntimeError("one GEMM operand is quantized and the other is not")
     if not casts.is_quantized(A):
         return _tf32(left) @ _tf32(right).T
-    if left.shape[1] % 16:
-        raise RuntimeError("an FP8 GEMM needs a leading dimension that is a multiple of 16")
-    if left.dtype == right.dtype == torch.float8_e5m2:
-        raise RuntimeError("an FP8 GEMM cannot take two E5M2 operands")
+    require(CAPABILITY >= (8, 9), _NO_ALGORITHM)
+    require(not left.dtype == right.dtype == torch.float8_e5m2, _NO_ALGORITHM)
     return multiply_fp8(left, right, fast) * (left_scale * right_scale)
+
+
+def _block_product(A, transa, B, transb):
+    left, right = blocks.dequantize(B, transb), blocks.dequantize(A, not transa)
+    kind = type(A).__name__
+    require(left.shape[1] % (32 if "NVFP4" in kind else 16) == 0, _NO_ALGORITHM)
+    require(len(left) % 8 == len(right) % 8 == 0, "a block-scaled GEMM needs multiples of 8")
+    require(not (IS_SM120 and "MXFP8" in kind and (transb or not transa)), _NO_ALGORITHM)
+    return left @ right.T
 
 
 def generic_gemm(
@@ -56,7 +69,7 @@ def generic_gemm(
         result += D.float() * (1.0 if beta is None else beta)
     has_bias, bias_gradient = bias is not None and bias.numel() > 0, None
     if has_bias and grad:
-        bias_gradient = casts.column_sums(dense(B), dtype)
+        bias_gradient = casts.column_sums(_tf32(dense(B)), dtype)
     elif has_bias:
         result += bias.float()
     return [casts.emit(result, quantizer, dtype, D), bias_gradient, None, extra_output]
@@ -70,7 +83,7 @@ def te_general_grouped_gemm(
     for a, b, out, bias in zip(A, B, outputs, biases, strict=True):
         result = product(a, transa, b, transb, fast=not use_split_accumulator)
         if bias.numel() and grad:
-            bias.copy_(casts.column_sums(dense(b), bias.dtype))
+            bias.copy_(casts.column_sums(_tf32(dense(b)), bias.dtype))
         elif bias.numel():
             result += bias.float()
         out.copy_(result + out if accumulate else result)

@@ -1,4 +1,8 @@
-"""Imports TE's sources with every mention of CUDA pointed at the CPU. torch stays as it is."""
+"""Imports TE's sources without their compiled part.
+
+Without a simulated card, every mention of CUDA in them is pointed at the CPU, and torch stays as
+it is.
+"""
 
 import ast
 import os
@@ -6,30 +10,52 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
-from te_stand_in.pretend_cuda import PretendCuda
+import torch
+
+from simulated_gpu import devices, runtime
+from simulated_gpu.cards import CARD, CARDS
 
 _REPLACED_FUNCTIONS = {
     "load_framework_extension": "None",
     "_load_library": "None",
-    # Hopper's memory layouts, with Blackwell's recipes.
-    "check_mxfp8_support": "(True, '')",
-    "check_nvfp4_support": "(True, '')",
     "graph_pool_handle": "None",
     "graph_safe_rng_available": "False",
     "_get_cuda_rng_state": "torch.get_rng_state()",
     "_set_cuda_rng_state": "torch.set_rng_state(new_state)",
 }
+# Without a card: Hopper's memory layouts, with Blackwell's recipes.
+_EVERY_RECIPE = {"check_mxfp8_support": "(True, '')", "check_nvfp4_support": "(True, '')"}
+_HOPPER = runtime.functions(CARDS["h100"]) | {"current_device": lambda: torch.device("cpu")}
+_PRETEND = SimpleNamespace(
+    cuda=SimpleNamespace(**vars(torch.cuda) | _HOPPER),
+    cuda_version="13.0",
+    devices=devices.active,
+    is_compiling=torch.compiler.is_compiling,
+)
 
 
 def _expression(source):
     return ast.parse(source, mode="eval").body
 
 
-class _ToCpu(ast.NodeTransformer):
+class _OnCard(ast.NodeTransformer):
+    replaced = _REPLACED_FUNCTIONS
+
     def visit_FunctionDef(self, node):
-        if node.name in _REPLACED_FUNCTIONS:
-            node.body = [ast.Return(_expression(_REPLACED_FUNCTIONS[node.name]))]
+        if node.name in self.replaced:
+            node.body = [ast.Return(_expression(self.replaced[node.name]))]
+        if CARD and node.name == "__torch_dispatch__":
+            node.body = [ast.With([ast.withitem(_expression("__pretend__.devices()"))], node.body)]
         return self.generic_visit(node)
+
+    def visit_Attribute(self, node):
+        if node.attr == "is_cuda":  # Dynamo sees the real tensors, which are on the CPU.
+            return ast.BoolOp(ast.Or(), [node, _expression("__pretend__.is_compiling()")])
+        return self.generic_visit(node)
+
+
+class _ToCpu(_OnCard):
+    replaced = _REPLACED_FUNCTIONS | _EVERY_RECIPE
 
     def visit_Constant(self, node):
         return ast.Constant("cpu") if node.value == "cuda" else node
@@ -57,16 +83,16 @@ class _ToCpu(ast.NodeTransformer):
 
 class _RewritingLoader(SourceFileLoader):
     def source_to_code(self, data, path, **_):
-        tree = ast.fix_missing_locations(_ToCpu().visit(ast.parse(data, path)))
-        return compile(tree, path, "exec", dont_inherit=True)
+        tree = (_OnCard if CARD else _ToCpu)().visit(ast.parse(data, path))
+        return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
 
     def path_stats(self, path):
         """Cached bytecode is valid only for this rewrite, and never for a plain import."""
         stats = super().path_stats(path)
-        return stats | {"mtime": stats["mtime"] + os.path.getmtime(__file__)}
+        return stats | {"mtime": stats["mtime"] + os.path.getmtime(__file__) + bool(CARD)}
 
     def exec_module(self, module):
-        module.__pretend__ = SimpleNamespace(cuda=PretendCuda(), cuda_version="13.0")
+        module.__pretend__ = _PRETEND
         super().exec_module(module)
 
 

@@ -9,11 +9,11 @@ from te_stand_in import extension, importer
 
 os.environ.update(
     NVTE_PROJECT_BUILDING="1",  # TE's own switch for not loading its core library.
-    NVTE_TORCH_COMPILE="0",
     NVTE_FUSED_ATTN="0",
     NVTE_FLASH_ATTN="0",
     NVTE_UnfusedDPA_Emulate_FP8="1",
 )
+os.environ.setdefault("NVTE_TORCH_COMPILE", "0")  # Compiling for a CPU takes minutes.
 _sources = Path(importlib.util.find_spec("transformer_engine").origin).parent
 sys.modules[extension.NAME] = extension.create(_sources)
 sys.meta_path.insert(0, importer.Finder())

@@ -1,6 +1,7 @@
 """The modules, options and data that the numerics checks cover."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import pytest
 import torch
@@ -27,6 +28,9 @@ from te_conformance.workloads import problems
 from te_conformance.workloads.gpt import SMALL, STANDARD
 from te_conformance.workloads.problems import Data, Problem
 
+# A problem keeps its references, and the targets run a case one after the other.
+_draw = lru_cache(maxsize=1)(problems.draw)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -37,7 +41,7 @@ class Case:
     full_only: bool = False
 
     def draw(self, precision: Precision, seed: int) -> Problem:
-        return problems.draw(self.spec, precision.dtype, self.tokens, self.data, seed)
+        return _draw(self.spec, precision.dtype, self.tokens, self.data, seed)
 
     def __str__(self) -> str:
         kind = self.spec.norm if isinstance(self.spec, Norm) else type(self.spec).__name__
@@ -161,7 +165,7 @@ IN_WHOLE_BLOCKS = [
     Case("plain", _normed),
     Case("plain", _mlp),
     Case("plain", _layer),
-    Case("plain", replace(_grouped, rows=(128, 0, 256)), Data(blocks=True), tokens=(384,)),
+    Case("plain", GroupedLinear(128, 256, rows=(128, 0, 256)), Data(blocks=True), tokens=(384,)),
 ]
 PARTIAL_BLOCKS = Case("partial_blocks", Linear(160, 96), Data(blocks=True), tokens=(224,))
 

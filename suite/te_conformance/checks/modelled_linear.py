@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Measure
-from te_conformance.judge.modules import judge_fp8_linear
+from te_conformance.judge.modules import judge_fp8_linear, linear_products
 from te_conformance.reference import scaling
 from te_conformance.reference.formats import FORMATS
 from te_conformance.spec import OPERANDS, Linear, Operand, Recipe
@@ -77,7 +77,7 @@ class ModelledLinear:
         assert dx is not None
         assert dweight is not None
         got = {"output": output.detach(), "grad(input)": dx, "grad(weight)": dweight}
-        return judge_fp8_linear(got, operands, None, seen["gradient"], gaussian=False)
+        return judge_fp8_linear(got, linear_products(operands), gaussian=False)
 
     def _advance(self, seen: dict[Operand, Tensor], backward: bool) -> None:
         for operand, model in self.model.items():

@@ -7,8 +7,6 @@ import torch
 
 from te_conformance.checks.cases import ATTENTION, Case, cross
 from te_conformance.judge.measure import Expectations, Measure
-from te_conformance.judge.modules import judge_module
-from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.spec import BF16, FP16, FP32, Attention, Precision, Recipe
 from te_conformance.targets.base import Target, Unavailable
 from te_conformance.workloads.problems import Problem, Results
@@ -21,7 +19,7 @@ def test_attention_is_exact_but_for_rounding(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    expect(*judged(problem, precision, problem.settle(target, None)))
+    expect(*problem.judge(problem.settle(target, None), precision))
 
 
 @pytest.mark.te
@@ -34,7 +32,7 @@ def test_each_attention_backend_is_exact_but_for_rounding(
     target: Target, backend: str, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = replace(case, spec=replace(case.spec, backend=backend)).draw(precision, seed)  # type: ignore[arg-type]
-    expect(*judged(problem, precision, if_available(problem, target, None)))
+    expect(*problem.judge(if_available(problem, target, None), precision))
 
 
 @pytest.mark.te
@@ -52,7 +50,7 @@ def test_fp8_attention_errs_as_fp8_does(
     got = if_available(problem, target, precision.recipe)
     size = "one FP8 cast costs 2.6% to 5.2% and a result passes up to eight; BF16 costs under 0.6%"
     shrink = "small attention weights flush to zero, which loses a few percent at most"
-    for name, exact in problem.solve(Exact()).items():
+    for name, exact in problem.exact.items():
         error = ((got[name] - exact).norm() / exact.norm()).item()
         gain = ((got[name] * exact).sum() / exact.square().sum()).item()
         expect(
@@ -66,8 +64,3 @@ def if_available(problem: Problem, target: Target, recipe: Recipe | None) -> Res
         return problem.settle(target, recipe)
     except Unavailable as error:
         pytest.skip(f"{'FP8 attention' if recipe else 'an attention case'}: {error}")
-
-
-def judged(problem: Problem, precision: Precision, got: Results) -> list[Measure]:
-    exact, ideal = problem.solve(Exact()), problem.solve(Ideal(precision))
-    return judge_module(problem.spec, precision, got, exact, ideal)

@@ -1,20 +1,19 @@
 """Block recipes give each block its own scale, in both copies, exactly as they define."""
 
-import math
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor
 
+from te_conformance.judge.block_casts import judge_block_cast, judge_stochastic_rounding
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations, Measure
-from te_conformance.judge.statistically import SIGMAS
 from te_conformance.reference import blocks
-from te_conformance.reference.formats import E2M1, E4M3
-from te_conformance.spec import BLOCK_SCALING, MXFP8, NVFP4, Operand, Precision
-from te_conformance.targets.base import BlockCast, BlockTarget
+from te_conformance.reference.formats import E4M3
+from te_conformance.spec import BLOCK_SCALING, MXFP8, NVFP4, OPERANDS, Operand, Precision
+from te_conformance.targets.base import BlockTarget, Unavailable
+from te_conformance.targets.te import TeTarget
 
 pytestmark = pytest.mark.scaling
 
@@ -34,8 +33,7 @@ def test_each_block_of_each_copy_has_its_own_power_of_two(
     binades: int,
     draw: int,
 ) -> None:
-    for name, got, wanted in copies(target, patchwork(shape, binades, draw), precision, operand):
-        expect(*exactly(name, got, wanted))
+    expect(*cast_and_judge(target, patchwork(shape, binades, draw), precision, operand))
 
 
 @pytest.mark.parametrize("precision", [BLOCK_SCALING, MXFP8])
@@ -50,8 +48,9 @@ def test_scales_step_exactly_at_each_power_of_two(
     x = (column * torch.linspace(1, 0.5, 128).clamp(min=0.75)).bfloat16()
     x[:, ::32] = column
     x[x < torch.finfo(x.dtype).smallest_normal] = 0
-    name, got, wanted = copies(target, x, precision, "input")[0]
-    expect(*exactly(name, got, wanted))
+    assert precision.recipe
+    row_wise, _ = target.cast_blocks(x.to(target.device), precision.recipe, "input")
+    expect(*judge_block_cast(x, [row_wise], precision.recipe, "input"))
 
 
 @pytest.mark.parametrize("precision", [MXFP8])
@@ -78,39 +77,37 @@ def test_nvfp4_scales_twice_and_mixes_the_columns(
     binades: int,
     draw: int,
 ) -> None:
-    why = (
-        "releases differ in the last bit of a scale, and in rounding the Hadamard transform to "
-        "BF16, which moves a few values to a neighbour; a wrong rule moves most"
-    )
-    for name, got, wanted in copies(target, patchwork(shape, binades, draw), precision, operand):
-        distance = ((got.elements * got.scales - wanted.values) / wanted.scales).nan_to_num(0)
-        moved = (distance.abs() > E2M1.spacing(wanted.elements) / 4).double().mean().item()
-        expect(Measure(f"{name}, share of values that differ", moved, why, high=0.08))
+    expect(*cast_and_judge(target, patchwork(shape, binades, draw), precision, operand))
 
 
 @pytest.mark.parametrize("precision", [NVFP4])
 def test_nvfp4_rounds_gradients_up_as_often_as_they_are_near(
     target: BlockTarget, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    x = patchwork((512, 512), 3, seed)
-    (_, got, wanted), (_, again, _) = (copies(target, x, precision, "gradient")[0] for _ in "12")
-    step = E2M1.spacing(wanted.scaled)
-    lower = (wanted.scaled.abs() / step).floor()
-    chance, up = wanted.scaled.abs() / step - lower, got.elements.abs() / step - lower
-    strays = ((up != 0) & (up != 1)).double().mean().item()
-    expect(Measure("share not at a neighbour", strays, "only a scale's last bit may", high=0.01))
+    x, recipe = patchwork((512, 512), 3, seed), precision.recipe
+    assert recipe
+    first, second = (target.cast_blocks(x.to(target.device), recipe, "gradient") for _ in range(2))
+    expect(*judge_block_cast(x, first, recipe, "gradient"))
+    expect(*judge_stochastic_rounding(first[0].elements, second[0].elements, first[0].scales, x))
 
-    # Hardware draws few random bits for each value, so its chances are a little coarse.
-    for quarter in range(4):
-        among = (chance * 4).floor() == quarter
-        slack = SIGMAS / 2 / math.sqrt(among.sum()) + 2**-7
-        bias = (up - chance)[among].mean().item()
-        why = f"unbiased rounding of {int(among.sum())} values, to {SIGMAS:g} sigma"
-        expect(Measure(f"bias in quarter {quarter}", bias, why, low=-slack, high=slack))
-    differ = (got.elements != again.elements).double().mean().item()
-    expected = (2 * chance * (1 - chance)).mean().item()
-    why = "each cast draws new random numbers"
-    expect(Measure("change between casts", differ / expected, why, low=0.9, high=1.1, best=1))
+
+@pytest.mark.te
+@pytest.mark.parametrize("operand", OPERANDS)
+@pytest.mark.parametrize("precision", [MXFP8, NVFP4])
+def test_casts_with_swizzled_scales_hold_the_same_values(
+    target: TeTarget, precision: Precision, operand: Operand, seed: int, expect: Expectations
+) -> None:
+    """Modules cast with `optimize_for_gemm`, which takes other kernels."""
+    recipe = precision.recipe
+    assert recipe
+    padded = [(160, 96)] * (precision == MXFP8)  # NVFP4's modules swizzle whole tiles only.
+    for shape in [(256, 384), (1024, 640), *padded]:
+        x = patchwork(shape, 6, seed)
+        try:
+            copies = target.cast_blocks(x.to(target.device), recipe, operand, for_gemm=True)
+        except Unavailable as error:
+            pytest.skip(str(error))
+        expect(*judge_block_cast(x, copies, recipe, operand))
 
 
 def patchwork(shape: tuple[int, int], binades: int, seed: int) -> Tensor:
@@ -122,21 +119,9 @@ def patchwork(shape: tuple[int, int], binades: int, seed: int) -> Tensor:
     return (torch.randn(shape, generator=generator) * exponents.exp2()).bfloat16()
 
 
-def copies(
+def cast_and_judge(
     target: BlockTarget, x: Tensor, precision: Precision, operand: Operand
-) -> list[tuple[str, BlockCast, blocks.Blocks]]:
-    recipe = precision.recipe
-    assert recipe
-    rows, columns = target.cast_blocks(x.to(target.device), recipe, operand)
-    return [
-        ("row-wise copy", rows, blocks.quantize(x, recipe, operand)),
-        ("column-wise copy", columns, blocks.quantize_columns(x, recipe, operand)),
-    ]
-
-
-def exactly(name: str, got: BlockCast, wanted: blocks.Blocks) -> list[Measure]:
-    why = "each block's scale is the smallest power of two that keeps its maximum within E4M3"
-    return [
-        equal(f"{name}, scales", got.scales, wanted.scales, why),
-        equal(f"{name}, elements", got.elements, wanted.elements, "nearest even", wanted.scaled),
-    ]
+) -> list[Measure]:
+    assert precision.recipe
+    copies = target.cast_blocks(x.to(target.device), precision.recipe, operand)
+    return judge_block_cast(x, copies, precision.recipe, operand)

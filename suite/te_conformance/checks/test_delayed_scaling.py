@@ -9,10 +9,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from te_conformance.checks.cases import FUSED, Case, cross
 from te_conformance.checks.modelled_linear import ModelledLinear
-from te_conformance.judge.measure import Expectations, Measure
-from te_conformance.reference.arithmetic import Ideal
+from te_conformance.judge.measure import Expectations
+from te_conformance.judge.statistically import judge_amax
+from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.spec import DELAYED, Precision, Recipe
 from te_conformance.targets.base import Target
+from te_conformance.workloads.problems import SETTLING_STEPS
 
 pytestmark = [pytest.mark.scaling]
 
@@ -80,13 +82,16 @@ def test_a_spike_counts_for_exactly_one_window(
 def test_fused_modules_record_the_amax_of_each_operand(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    problem, ideal = case.draw(precision, seed), Ideal(precision)
-    problem.solve(ideal)
+    problem = case.draw(precision, seed)
     module = target.build(problem.spec, problem.weights)
-    for _ in range(2):
+    for _ in range(SETTLING_STEPS):
         problem.run(target, module, precision.recipe)
     states = target.scaling_state(module)
-    why = "FP8 noise upstream moves an inner tensor's largest value by up to a fifth"
-    for name, amax in ideal.amaxes.items():
-        ratio = states[name].history[-1].item() / amax
-        expect(Measure(f"{name}, amax over ideal", ratio, why, low=1 / 1.5, high=1.5, best=1))
+    exact, ideal = problem.once(
+        "operands",
+        precision,
+        lambda: [problem.gemm_operands(a) for a in (Exact(), Ideal(precision))],
+    )
+    for name in exact:
+        recorded = states[name].history[-1].item()
+        expect(judge_amax(name, recorded, exact[name], ideal[name], precision.dtype))

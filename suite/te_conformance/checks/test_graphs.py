@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from te_conformance.doctor import compilers
 from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.modules import judge_module
-from te_conformance.reference.arithmetic import Exact
 from te_conformance.spec import CURRENT, DELAYED, LayerNormMLP, Linear, ModuleSpec, Precision
 from te_conformance.targets.base import Target
 from te_conformance.targets.te import TeTarget
@@ -51,9 +51,8 @@ def test_cuda_graphs_equal_eager(
 @pytest.mark.parametrize(
     "backend",
     [
-        # On a CPU, Inductor takes half a minute and a C++ compiler.
-        pytest.param("aot_eager", marks=pytest.mark.only_on("cpu")),
-        pytest.param("inductor", marks=pytest.mark.only_on("cuda")),
+        "aot_eager",
+        pytest.param("inductor", marks=[pytest.mark.only_on("cuda"), pytest.mark.full]),
     ],
 )
 def test_compiled_errs_as_eager_does(
@@ -65,10 +64,15 @@ def test_compiled_errs_as_eager_does(
     expect: Expectations,
 ) -> None:
     """Not bit for bit: a compiler may drop the roundings between the operations that it fuses."""
+    if backend == "inductor":
+        try:
+            compilers.try_c()
+        except RuntimeError as error:
+            pytest.skip(f"Inductor cannot run: {str(error).splitlines()[0]}")
     problem = problems.draw(spec, precision.dtype, (256,), Data(input=5, gradient=0.01), seed)
     eager = problem.settle(target, precision.recipe)
     torch.compiler.reset()
     module = target.build(spec, problem.weights)
     module.compile(backend=backend)
     compiled = problem.run(target, module, precision.recipe)
-    expect(*judge_module(spec, precision, compiled, problem.solve(Exact()), eager))
+    expect(*judge_module(spec, precision, compiled, problem.exact, eager))

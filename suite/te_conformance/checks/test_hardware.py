@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from te_conformance.judge.exactly import equal
-from te_conformance.judge.gemm import judge_gemm
+from te_conformance.judge.gemm import Product, judge_gemm
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.machine.description import Machine
 from te_conformance.machine.telemetry import THROTTLING, Card, watching
@@ -77,7 +77,7 @@ def test_error_grows_with_k_no_faster_than_the_accumulator_allows(
 ) -> None:
     drawn = torch.randn(2, 128, k, generator=torch.Generator().manual_seed(seed))
     a, b = scaling.cast(drawn, E4M3, scaling.scale_for(scaling.amax(drawn), E4M3))
-    expect(*judge_gemm("product", multiply(a, b, fast, "E4M3"), a, b, fast))
+    expect(*judge_gemm("product", multiply(a, b, fast, "E4M3"), Product.of(a, b), fast))
 
 
 @pytest.mark.parametrize("fast", [False, True], ids=["promoted", "fast"])

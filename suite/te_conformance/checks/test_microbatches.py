@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.judge.exactly import all_equal
-from te_conformance.judge.gemm import judge_gemm
+from te_conformance.judge.gemm import Product, judge_gemm
 from te_conformance.judge.measure import Expectations
-from te_conformance.judge.modules import judge_fp8_linear
+from te_conformance.judge.modules import judge_fp8_linear, linear_products
 from te_conformance.reference import scaling
 from te_conformance.reference.formats import FORMATS
 from te_conformance.spec import BF16, CURRENT, DELAYED, OPERANDS, Linear, Precision
@@ -95,7 +95,7 @@ def test_a_cached_weight_keeps_the_scale_that_it_was_cast_with(
         if first:
             cached = {"weight": operands["weight"]}
         got = problem.run(target, module, precision.recipe, is_first_microbatch=first)
-        expect(*judge_fp8_linear(got, operands | cached, None, problem.dy, gaussian=False))
+        expect(*judge_fp8_linear(got, linear_products(operands | cached), gaussian=False))
 
 
 @pytest.mark.te
@@ -115,7 +115,7 @@ def test_fused_accumulation_adds_into_main_grad_in_fp32(
             y = module(problem.x.to(target.device), is_first_microbatch=index == 0)
         y.backward(problem.dy.to(target.device))
     x, dy = (torch.cat([operands[name] for operands in seen]) for name in ("input", "gradient"))
-    expect(*judge_gemm("main_grad", main_grad, dy.T, x.T, fast=False))
+    expect(*judge_gemm("main_grad", main_grad, Product.of(dy.T, x.T), fast=False))
 
 
 def microbatch(

@@ -6,7 +6,6 @@ import torch
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.judge.modules import judge_module
-from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.spec import CURRENT, DELAYED, Linear, Precision, Recipe
 from te_conformance.targets.base import Target
 from te_conformance.workloads import problems
@@ -98,5 +97,5 @@ def test_loss_scaling_skips_an_overflow_and_recovers(
 
 
 def judged(problem: Problem, precision: Precision, got: dict[str, torch.Tensor]) -> list[Measure]:
-    exact = {name: t for name, t in problem.solve(Exact()).items() if name in got}
-    return judge_module(problem.spec, precision, got, exact, problem.solve(Ideal(precision)))
+    exact = {name: t for name, t in problem.exact.items() if name in got}
+    return judge_module(problem.spec, precision, got, exact, problem.ideal(precision))

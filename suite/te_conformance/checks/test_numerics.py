@@ -4,12 +4,10 @@ import pytest
 
 from te_conformance.checks import cases
 from te_conformance.checks.cases import FP8, FUSED, GROUPED, LINEAR, NORMS, UNQUANTIZED, Case, cross
-from te_conformance.judge.measure import Expectations, Measure
-from te_conformance.judge.modules import judge_fp8_linear, judge_module
-from te_conformance.reference.arithmetic import Exact, Ideal
+from te_conformance.judge.measure import Expectations
 from te_conformance.spec import BLOCK_SCALING, DELAYED, IN_BLOCKS, MXFP8, NVFP4, Linear, Precision
 from te_conformance.targets.base import Target
-from te_conformance.workloads.problems import Problem, Results
+from te_conformance.workloads.linear_gemms import judge_each_element
 
 pytestmark = pytest.mark.numerics
 
@@ -26,7 +24,7 @@ def test_module_is_exact_but_for_rounding(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    expect(*against_references(problem, precision, problem.settle(target, precision.recipe)))
+    expect(*problem.judge(problem.settle(target, precision.recipe), precision))
 
 
 @pytest.mark.parametrize(
@@ -36,8 +34,7 @@ def test_fp8_linear_multiplies_the_operands_of_its_recipe(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    got, operands = problem.settle(target, precision.recipe), problem.operands(Ideal(precision))
-    expect(*judge_fp8_linear(got, operands, problem.weights.get("bias"), problem.dy))
+    expect(*judge_each_element(problem, problem.settle(target, precision.recipe), precision))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +45,7 @@ def test_fp8_module_errs_as_ideal_fp8_does(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    expect(*against_references(problem, precision, problem.settle(target, precision.recipe)))
+    expect(*problem.judge(problem.settle(target, precision.recipe), precision))
 
 
 @pytest.mark.parametrize(
@@ -59,9 +56,4 @@ def test_fp8_leaves_a_norm_unquantized(
 ) -> None:
     problem = case.draw(precision, seed)
     got = problem.settle(target, precision.recipe)
-    expect(*against_references(problem, Precision(precision.dtype), got))
-
-
-def against_references(problem: Problem, precision: Precision, got: Results) -> list[Measure]:
-    exact, ideal = problem.solve(Exact()), problem.solve(Ideal(precision))
-    return judge_module(problem.spec, precision, got, exact, ideal)
+    expect(*problem.judge(got, Precision(precision.dtype)))

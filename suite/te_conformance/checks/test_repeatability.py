@@ -1,6 +1,7 @@
 """The same work gives the same bits, in the same memory, however often it is done."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import pytest
 import torch
@@ -42,10 +43,11 @@ def test_a_linear_gives_the_same_bits_every_time(
 ) -> None:
     problem = problems.draw(Linear(side, side), precision.dtype, (side,), Data(), seed)
     module = target.build(problem.spec, problem.weights)
+    problem = replace(problem, x=problem.x.to(target.device), dy=problem.dy.to(target.device))
     problem.run(target, module, precision.recipe)
-    wanted = problem.run(target, module, precision.recipe)
+    wanted = problem.run_on_device(target, module, precision.recipe)
     for _ in range(repeats):
-        got = problem.run(target, module, precision.recipe)
+        got = problem.run_on_device(target, module, precision.recipe)
         if not all(torch.equal(got[name], wanted[name]) for name in wanted):
             break
     expect(*all_equal(got, wanted, WHY))

@@ -8,9 +8,8 @@ import torch
 
 from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations
-from te_conformance.judge.modules import judge_module
+from te_conformance.machine.description import Machine
 from te_conformance.reference import scaling
-from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.reference.formats import E4M3, E5M2
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision
 from te_conformance.targets.base import Target
@@ -23,8 +22,10 @@ pytestmark = [pytest.mark.distributed, pytest.mark.fp8, pytest.mark.uses("Linear
 
 
 @pytest.fixture(scope="module")
-def ranks(device: str, plugins: list[str]) -> Iterator[Ranks]:
-    started = Ranks(device, plugins)
+def ranks(machine: Machine, plugins: list[str]) -> Iterator[Ranks]:
+    gpu = machine.gpu
+    # In exclusive-process mode, no rank can open the GPU that pytest holds.
+    started = Ranks("cuda" if gpu else "cpu", plugins, first_gpu=int(bool(gpu and gpu.exclusive)))
     yield started
     started.close()
 
@@ -86,8 +87,7 @@ def test_a_sharded_linear_equals_the_whole(
     whole = problems.draw(Linear(256, 192, "off"), precision.dtype, (64, 4), Data(), seed)
     by_rank = torch.tensor([1, 3], dtype=precision.dtype).repeat_interleave(32)[:, None, None]
     whole = replace(whole, x=whole.x * by_rank, dy=whole.dy * by_rank.flip(0))
-    exact, ideal = whole.solve(Exact()), whole.solve(Ideal(precision))
     shards = ranks.run(on_ranks.sharded_linear, target.name, precision, whole, mode, sequence)
     for rank in range(WORLD):
         got = on_ranks.assemble(shards, on_ranks.shard_axes(mode, sequence), rank)
-        expect(*judge_module(whole.spec, precision, got, exact, ideal))
+        expect(*whole.judge(got, precision))

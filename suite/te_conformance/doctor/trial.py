@@ -146,8 +146,6 @@ def _try(target: "Target", machine: Machine) -> None:
     import torch
 
     from te_conformance import spec
-    from te_conformance.judge.modules import judge_module
-    from te_conformance.reference.arithmetic import Exact, Ideal
     from te_conformance.workloads.problems import Data, draw
 
     trials: dict[str, tuple[Any, spec.Precision]] = {
@@ -172,12 +170,11 @@ def _try(target: "Target", machine: Machine) -> None:
             torch.manual_seed(0)
             problem = draw(module, precision.dtype, (64, 2), Data(), seed=0)
             got = problem.settle(target, precision.recipe)
-            references = problem.solve(Exact()), problem.solve(Ideal(precision))
-            wrong = [m for m in judge_module(module, precision, got, *references) if not m.passed]
+            wrong = [measure for measure in problem.judge(got, precision) if not measure.passed]
             if wrong:
                 _say(Finding(subject, "broken", str(wrong[0]), "run `te-conformance run -m fp8`"))
             else:
-                emulated = name in target.emulated or not machine.gpu
+                emulated = name in target.emulated or capabilities.WHY_NOT["gpu"](machine)
                 _say(Finding(subject, "ok", "works, emulated" if emulated else "works"))
 
 

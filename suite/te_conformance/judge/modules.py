@@ -1,16 +1,16 @@
 """Judges a module's output and every gradient with the sharpest test that is sound."""
 
 from collections.abc import Mapping
-from functools import partial
+from itertools import permutations
 
 import torch
 from torch import Tensor
 
-from te_conformance.judge.gemm import judge_gemm, shrinkage
+from te_conformance.judge.gemm import Product, judge_gemm, shrinkage, split_k_noise
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.statistically import judge_tensor
 from te_conformance.reference.arithmetic import TF32_MANTISSA_BITS
-from te_conformance.spec import Attending, ModuleSpec, Precision
+from te_conformance.spec import OPERANDS, Attending, ModuleSpec, Precision
 
 Results = Mapping[str, Tensor]
 
@@ -18,41 +18,46 @@ Results = Mapping[str, Tensor]
 def judge_module(
     spec: ModuleSpec, precision: Precision, got: Results, exact: Results, ideal: Results
 ) -> list[Measure]:
-    drift = _drift(spec, precision)
-    quantized = precision.recipe is not None
+    drift, quantized = _drift(spec, precision), precision.recipe is not None
+    split = 0.0 if quantized else _split_k_noise(spec, precision, ideal["output"])
     measures = []
     for name in exact:
         kinked = _behind_a_kink(spec, name)
         measures += judge_tensor(
-            name, got[name], exact[name], ideal[name], quantized, drift, kinked
+            name, got[name], exact[name], ideal[name], quantized, drift, kinked, split
         )
     return measures
 
 
+def linear_products(operands: Mapping[str, Tensor]) -> dict[str, Product]:
+    """Of a Linear whose three operands each have one scale."""
+    x, weight, dy = (operands[name].flatten(0, -2) for name in OPERANDS)
+    return {
+        "output": Product.of(x, weight),
+        "grad(input)": Product.of(dy, weight.T),
+        "grad(weight)": Product.of(dy.T, x.T),
+    }
+
+
 def judge_fp8_linear(
     got: Results,
-    operands: Mapping[str, Tensor],
-    bias: Tensor | None,
-    unquantized_dy: Tensor,
+    products: Mapping[str, Product],
+    bias: Tensor | None = None,
     gaussian: bool = True,
 ) -> list[Measure]:
-    """`operands` are as the recipe quantizes them. TE accumulates fast in the forward GEMM only."""
-    x, weight, dy = (operands[name].flatten(0, -2) for name in ("input", "weight", "gradient"))
-    x_t, weight_t, dy_t = (
-        operands.get(f"{name}.T", rows.T)
-        for name, rows in (("input", x), ("weight", weight), ("gradient", dy))
-    )
-    judge = partial(judge_gemm, gaussian=gaussian)
-    measures = [
-        *judge("output", got["output"], x, weight, fast=True, bias=bias),
-        *judge("grad(input)", got["grad(input)"], dy, weight_t, fast=False),
-        *judge("grad(weight)", got["grad(weight)"], dy_t, x_t, fast=False),
-    ]
-    if bias is None:
-        return measures
-    exact = unquantized_dy.double().flatten(0, -2).sum(0)
-    rounded = exact.to(bias.dtype)
-    return measures + judge_tensor("grad(bias)", got["grad(bias)"], exact, rounded)
+    """TE accumulates fast in the forward GEMM only."""
+    measures = judge_gemm("output", got["output"], products["output"], True, bias, gaussian)
+    for name in ("grad(input)", "grad(weight)"):
+        measures += judge_gemm(name, got[name], products[name], False, None, gaussian)
+    return measures
+
+
+def _split_k_noise(spec: ModuleSpec, precision: Precision, output: Tensor) -> float:
+    """Of the module's noisiest GEMM: a weight's three each sum over another of its three sizes."""
+    tokens = output.shape[:-1].numel()
+    weights = [shape for shape in spec.parameters().values() if len(shape) == 2]
+    gemms = (sizes for shape in weights for sizes in permutations([tokens, *shape]))
+    return max((split_k_noise(m, n, k, precision.dtype) for m, n, k in gemms), default=0.0)
 
 
 def _behind_a_kink(spec: ModuleSpec, name: str) -> bool:

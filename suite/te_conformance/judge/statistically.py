@@ -41,14 +41,19 @@ def judge_tensor(
     quantized: bool = False,
     drift: float = 0.0,
     kinked: bool = False,
+    split_k: float = 0.0,
 ) -> list[Measure]:
-    """`drift` is the bias that hardware may add; `kinked` marks a gradient that passed a ReLU."""
+    """`drift` is the bias that hardware may add, and `split_k` the noise that cuBLAS may add.
+
+    `kinked` marks a gradient that passed a ReLU.
+    """
     if got.shape != exact.shape:
         raise AssertionError(f"{name} has shape {list(got.shape)}, not {list(exact.shape)}")
     if not exact.any():
         return [equal(name, got, exact, "nothing contributes to it")]
     eps = torch.finfo(got.dtype).eps
     floor = KINK_NOISE if kinked and not quantized else FP32_NOISE
+    floor += split_k / 2  # It is a bound already, and the ratio's limit multiplies it by three.
     got, exact, ideal = (t.cpu().double().reshape(-1, t.shape[-1]) for t in (got, exact, ideal))
     error, noise = got - exact, ideal - exact
     variance = noise.square() + floor**2 * exact.square().mean()
@@ -82,6 +87,15 @@ def judge_tensor(
         best=1,
     )
     return [size, gain] if kinked else [size, gain, _worst_region(name, error.square(), variance)]
+
+
+def judge_amax(name: str, got: float, exact: Tensor, ideal: Tensor, dtype: torch.dtype) -> Measure:
+    """Noise cannot move a tensor's largest magnitude by more than its largest error."""
+    amax = exact.abs().max().item()
+    # The largest error of one draw of the noise is well within twice that of another.
+    slack = 2 * (ideal - exact).abs().max().item() / amax + torch.finfo(dtype).eps / 2
+    why = "twice the largest error that ideal FP8 leaves in this operand, and one rounding"
+    return Measure(f"{name}, amax over exact", got / amax, why, 1 - slack, 1 + slack, best=1)
 
 
 def _standard_error(terms: Tensor) -> float:

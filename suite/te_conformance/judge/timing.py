@@ -27,9 +27,10 @@ class Noise:
 GPU_BOUND = Noise(between_runs=0.01, threshold=0.03)
 HOST_BOUND = Noise(between_runs=0.04, threshold=0.10)
 # Megatron-LM's golden values hold 41 pairs of runs on H100s. A run's RMS is 1.9%, one pair in ten
-# is 5% apart, and the worst 10%. So few pairs miss the end of a tail: allow half as much again.
+# is 5% apart, and the worst 10%. That fits one run in six being disturbed with a sigma of 4.4%,
+# so an outlier gets four of those, as every other error does.
 # Most runs lie well within the RMS (robust sigma 1.0%), so few are suspect even at one error.
-WHOLE_STEP = Noise(between_runs=0.019, threshold=0.05, outlier=0.15, suspect_sigmas=1.0)
+WHOLE_STEP = Noise(between_runs=0.019, threshold=0.05, outlier=4 * 0.044, suspect_sigmas=1.0)
 # A busy neighbour on the same core or cache slows a CPU 1.5 times, for minutes and unseen.
 ON_CPU = Noise(between_runs=0.08, threshold=0.70)
 # Cards of one model hold different clocks at the same power. More runs do not average that out.
@@ -37,7 +38,7 @@ BETWEEN_CARDS = 0.015
 
 # One false alarm in 30,000 comparisons, so under 1 in 100 runs of 200 benchmarks.
 SIGMAS = 4.0
-# Two usually decide. With at most four, an outlier would hide 10% in a step 4 times in 100.
+# Two or three usually decide. The rest are for when an outlier is among them.
 FRESH_PROCESSES = 6
 # The assumed noise weighs as much as this many observed runs.
 PRIOR_RUNS = 8

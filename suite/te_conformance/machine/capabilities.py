@@ -15,7 +15,9 @@ SUPPORTED = {"torch": ((2, 7), (2, 14)), "TE": ((2, 1), (2, 21))}
 
 
 def _no_gpu(machine: Machine) -> str | None:
-    return None if machine.gpu else "this run is on the CPU"
+    if not machine.gpu:
+        return "this run is on the CPU"
+    return "this GPU is simulated" if machine.gpu.simulated else None
 
 
 def _no_te(machine: Machine) -> str | None:
@@ -35,7 +37,7 @@ def _no_bf16(machine: Machine) -> str | None:
 def _no_fp8(machine: Machine) -> str | None:
     if not machine.gpu:
         return "a CPU has no FP8 tensor cores"
-    return _no_fp8_gemm(machine, on_te=True)
+    return _no_fp8_gemm(machine, on_te=True) or _no_gpu(machine)
 
 
 def _no_fp8_gemm(machine: Machine, on_te: bool) -> str | None:
@@ -55,6 +57,14 @@ def _no_recipe_kernels(recipe: str, machine: Machine) -> str | None:
 
 def _no_recipe(recipe: str, machine: Machine) -> str | None:
     return _no_fp8(machine) or _no_recipe_kernels(recipe, machine)
+
+
+def _no_ranks(machine: Machine) -> str | None:
+    if machine.gpu_count == 1:
+        return "NCCL needs two GPUs for two ranks"
+    if machine.gpu and machine.gpu.exclusive and machine.gpu_count == 2:
+        return "in exclusive-process mode, two ranks need two GPUs beside the one that pytest holds"
+    return None
 
 
 def _too_old(machine: Machine, what: str, needed: tuple[int, int]) -> str | None:
@@ -79,9 +89,9 @@ def skip_reason(machine: Machine, markers: Collection[str]) -> str | None:
     recipes = [recipe for recipe in RECIPE_CAPABILITY if recipe in markers]
     reasons = (
         "te" in markers and _no_te(machine),
-        "gpu" in markers and _no_gpu(machine),
+        "gpu" in markers and not machine.gpu and _no_gpu(machine),
         "quantized" in markers and _no_fp8_gemm(machine, on_te="te" in markers),
-        "distributed" in markers and machine.gpu_count == 1 and "NCCL needs two GPUs for two ranks",
+        "distributed" in markers and _no_ranks(machine),
         "bf16" in markers and _no_bf16(machine),
         *("te" in markers and _no_recipe_kernels(r, machine) for r in recipes),
     )
@@ -91,6 +101,10 @@ def skip_reason(machine: Machine, markers: Collection[str]) -> str | None:
 def release(version: str) -> tuple[int, ...]:
     """Major and minor, so that NGC's `2.7.0a0+79aa17489c.nv25.4` counts as 2.7."""
     return Version(re.split(r"[+ ]", version)[0]).release[:2]
+
+
+def te_is_newer_than_known(machine: Machine) -> bool:
+    return machine.te.version is not None and release(machine.te.version) > SUPPORTED["TE"][1]
 
 
 def notices(machine: Machine) -> list[str]:

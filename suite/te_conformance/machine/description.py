@@ -14,6 +14,8 @@ class Gpu:
     uuid: str
     exclusive: bool = False
     """Whether it is in exclusive-process mode, where no second process can open it."""
+    simulated: bool = False
+    """Whether CPU memory stands in for it, as in the suite's own CI."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,19 @@ class Machine:
     """Settings that change arithmetic or speed."""
 
     @property
+    def simulated(self) -> bool:
+        return self.te.simulated or bool(self.gpu and self.gpu.simulated)
+
+    @property
     def device(self) -> str:
-        return self.gpu.name if self.gpu else f"CPU ({self.cpu})"
+        return (
+            "simulated " * self.gpu.simulated + self.gpu.name if self.gpu else f"CPU ({self.cpu})"
+        )
 
     @property
     def model(self) -> str:
         """Names what must be the same for timings to compare: a MIG slice has fewer SMs."""
-        name = f"{self.gpu.name} {self.gpu.multiprocessors}sm" if self.gpu else f"cpu {self.cpu}"
+        name = f"{self.device} {self.gpu.multiprocessors}sm" if self.gpu else f"cpu {self.cpu}"
         return "-".join(re.findall(r"[a-z0-9]+", name.lower()))
 
     @property

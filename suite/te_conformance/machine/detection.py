@@ -10,6 +10,7 @@ import torch
 
 from te_conformance.machine import nvml
 from te_conformance.machine.description import Gpu, Machine
+from te_conformance.machine.telemetry import Card
 
 
 def detect(cpu_only: bool = False) -> Machine:
@@ -32,6 +33,11 @@ def detect(cpu_only: bool = False) -> Machine:
 
 def cuda_error() -> str | None:
     """Why no kernel runs. After a fatal error, none does for the rest of the process."""
+    # When TE raises, CUDA can keep a harmless error, which the next launch reports and clears.
+    return _launch_error() and _launch_error()
+
+
+def _launch_error() -> str | None:
     try:
         _launch_a_kernel()
     except Exception as error:  # torch raises several types, none of them documented.
@@ -48,16 +54,26 @@ def _find_gpu() -> tuple[Gpu | None, str | None]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return None, error + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})")
     found = torch.cuda.get_device_properties(torch.cuda.current_device())
-    capability = (found.major, found.minor)
     # For a MIG slice, CUDA may give the UUID of the whole board.
     named = re.match(r"MIG-([0-9a-f-]{36})", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     uuid = named[1] if named else str(found.uuid)
-    return Gpu(found.name, capability, found.total_memory, found.multi_processor_count, uuid), None
+    gpu = Gpu(
+        name=found.name,
+        capability=(found.major, found.minor),
+        memory=found.total_memory,
+        multiprocessors=found.multi_processor_count,
+        uuid=uuid,
+        exclusive=Card(uuid).is_exclusive(),
+        simulated=getattr(torch.cuda, "SIMULATED", False),
+    )
+    return gpu, None
 
 
 def _launch_a_kernel() -> None:
     """`is_available` is also true for a torch that has no kernels for this GPU."""
-    torch.ones(1, device="cuda").add(1).item()
+    x = torch.ones(1, device="cuda", requires_grad=True)
+    x.mul(2).backward()  # CUDA keeps a last error for each thread, and autograd has its own.
+    x.item()
 
 
 def _cpu_name() -> str:

@@ -87,6 +87,9 @@ class Card:
     def max_sm_clock_mhz(self) -> int | None:
         return self.query("MaxClockInfo", pynvml.NVML_CLOCK_SM)
 
+    def is_exclusive(self) -> bool:
+        return self.query("ComputeMode") == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+
     def uncorrected_errors(self) -> int | None:
         """ECC errors since the driver was loaded."""
         kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED

@@ -92,7 +92,7 @@ class Baselines:
             "nothing is timed under pytest-xdist, --benchmark-disable or --benchmark-skip, so "
             "nothing can be compared or saved": untimed
             and (run_id or self.required or self.saving),
-            "a simulated run has no timings to compare or save": self.machine.te.simulated
+            "a simulated run has no timings to compare or save": self.machine.simulated
             and (self.comparing or self.saving),
             f"--benchmark-compare took the path {run_id} for a run id; put the path first": (
                 isinstance(run_id, str)

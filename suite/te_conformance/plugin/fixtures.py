@@ -41,7 +41,7 @@ def evidence() -> Evidence:
     return Evidence()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def machine(pytestconfig: pytest.Config) -> Machine:
     return pytestconfig.stash[BENCH].machine
 
@@ -69,11 +69,6 @@ def progress(request: pytest.FixtureRequest) -> Callable[[str], None]:
                 terminal.write(f"\n  {request.node.name}: {message} ", flush=True)
 
     return show
-
-
-@pytest.fixture(scope="session")
-def device(pytestconfig: pytest.Config) -> str:
-    return "cuda" if pytestconfig.stash[BENCH].machine.gpu else "cpu"
 
 
 @pytest.fixture(scope="session")

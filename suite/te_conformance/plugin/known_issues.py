@@ -1,4 +1,4 @@
-"""Shows known faults as strict expected failures, so that they are neither red nor hidden."""
+"""Shows known faults as expected failures, so that they are neither red nor hidden."""
 
 from collections.abc import Generator
 from pathlib import Path
@@ -6,6 +6,8 @@ from typing import Any
 
 import pytest
 
+from te_conformance.machine.capabilities import dotted, te_is_newer_than_known
+from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS, PACKAGE
 from te_conformance.plugin.selection import DEFINED, is_check, parameters
 from te_conformance.plugin.session import BENCH
@@ -22,7 +24,12 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     bench = config.stash[BENCH]
     te = bench.machine.te.version if "te" in bench.targets else None
-    versions = {"te": te, "torch": bench.machine.torch}
+    gpu = bench.machine.gpu
+    versions = {
+        "te": te,
+        "torch": bench.machine.torch,
+        "capability": dotted(gpu.capability) if gpu else None,
+    }
     try:
         issues = {
             issue: path
@@ -32,18 +39,27 @@ def pytest_configure(config: pytest.Config) -> None:
         }
     except BadFile as error:
         raise pytest.UsageError(f"unusable known-issues file {error}") from error
-    config.pluginmanager.register(KnownIssues(issues))
+    config.pluginmanager.register(KnownIssues(issues, bench.machine))
 
 
 class KnownIssues:
-    def __init__(self, issues: dict[Issue, Path]) -> None:
-        self.issues = issues
+    def __init__(self, issues: dict[Issue, Path], machine: Machine) -> None:
+        self.issues, self.machine = issues, machine
         self.expected: dict[str, list[Issue]] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if is_check(item) and (found := [i for i in self.issues if _covers(i, item)]):
             self.expected[item.nodeid] = found
-            item.add_marker(pytest.mark.xfail(reason=_reason(found[0]), strict=True))
+            fatal = [issue for issue in found if issue.fatal]
+            reason, strict = _reason((fatal or found)[0]), any(map(self._must_fail, found))
+            item.add_marker(pytest.mark.xfail(reason=reason, strict=strict, run=not fatal))
+
+    def _must_fail(self, issue: Issue) -> bool:
+        """A shipped entry is strict only on kernels and releases on which it was reproduced."""
+        if self.issues[issue] != SHIPPED:
+            return True
+        reproduced = issue.seen_on_gpu or self.machine.te.simulated
+        return reproduced and not te_is_newer_than_known(self.machine)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config = session.config
@@ -59,8 +75,11 @@ class KnownIssues:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
         report = yield
-        if item.nodeid in self.expected and call.excinfo and hasattr(report, "wasxfail"):
+        if call.excinfo and hasattr(report, "wasxfail") and item.nodeid in self.expected:
             failure = call.excinfo.exconly()
+            if call.excinfo.errisinstance(pytest.xfail.Exception):
+                report.wasxfail = report.wasxfail.replace("[NOTRUN]", "not run, as it is fatal:")
+                return report
             issue = next((i for i in self.expected[item.nodeid] if i.symptom in failure), None)
             if issue:
                 report.wasxfail = _reason(issue)
@@ -75,6 +94,7 @@ def _covers(issue: Issue, item: pytest.Item) -> bool:
 
 
 def _reason(issue: Issue) -> str:
-    versions = [f"{name} {r}" for name, r in (("TE", issue.te), ("torch", issue.torch)) if r]
+    ranges = {"TE": issue.te, "torch": issue.torch, "compute capability": issue.capability}
+    versions = [f"{name} {wanted}" for name, wanted in ranges.items() if wanted]
     details = ", ".join([*versions, *filter(None, [issue.link])])
     return f"{issue.reason} ({details})" if details else issue.reason

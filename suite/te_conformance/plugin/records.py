@@ -57,6 +57,8 @@ def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Chec
     message = ""
     if report.skipped and hasattr(report, "wasxfail"):
         outcome, message = "xfailed", report.wasxfail
+    elif hasattr(report, "wasxfail"):
+        message = f"a known fault did not show here: {report.wasxfail}"
     elif report.skipped:
         message = report.longrepr[2].removeprefix("Skipped: ")
     elif report.failed:

@@ -35,7 +35,7 @@ class Report:
             device=machine.device,
             model=machine.model,
             uuid=machine.gpu.uuid if machine.gpu else None,
-            simulated=machine.te.simulated,
+            simulated=machine.simulated,
             stack=machine.stack,
             flags=machine.flags,
             seed=config.option.seed,

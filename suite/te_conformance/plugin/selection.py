@@ -43,8 +43,18 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
     checks = [node for node in report.result if isinstance(node, pytest.Item) and is_check(node)]
     if checks:
         config.stash.setdefault(DEFINED, []).extend(checks)
-        report.result = [c for c in checks if _admit(c, config.stash[BENCH], config.option.level)]
+        admitted = [c for c in checks if _admit(c, config.stash[BENCH], config.option.level)]
+        report.result = _targets_together(admitted)
     return report
+
+
+def _targets_together(checks: list[pytest.Item]) -> list[pytest.Item]:
+    """Each case runs on all targets in a row, so that they share its references."""
+    cases: dict[str, list[pytest.Item]] = {}
+    for check in checks:
+        case = check.name.replace(f"[{parameters(check)['target']}", "[", 1)
+        cases.setdefault(case, []).append(check)
+    return [check for on_targets in cases.values() for check in on_targets]
 
 
 def _admit(item: pytest.Item, bench: Bench, level: str) -> bool:

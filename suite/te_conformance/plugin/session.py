@@ -46,7 +46,7 @@ def pytest_configure(config: pytest.Config) -> None:
     workers.claim_gpu(config)
     machine = describe_machine(config.option.cpu)
     if problem := _refusal(machine, config.option.target, config.option.require) or _too_few(
-        config
+        config, machine
     ):
         _discard_old_report(config)
         raise pytest.UsageError(problem)
@@ -85,7 +85,7 @@ def _refusal(machine: Machine, targets: list[str], required: list[str]) -> str |
     if machine.te.import_error and (not targets or "te" in targets + required):
         return (
             f"Transformer Engine is installed but does not import: {machine.te.import_error}\n"
-            f"Likely cause: {likely_cause(machine.te.import_error)}.\n"
+            f"Likely cause: {likely_cause(machine.te.import_error, machine.cuda)}.\n"
             "To test without it, pass --target torch."
         )
     reasons = {f"--target {name}": registry.why_unavailable(name, machine) for name in targets} | {
@@ -96,11 +96,12 @@ def _refusal(machine: Machine, targets: list[str], required: list[str]) -> str |
     return "; ".join(f"{option}: {why}" for option, why in reasons.items() if why) or None
 
 
-def _too_few(config: pytest.Config) -> str | None:
+def _too_few(config: pytest.Config, machine: Machine) -> str | None:
     counts = [gpu_count(name) for name in config.option.require if name.startswith("gpus=")]
     if not counts or hasattr(config, "workerinput"):
         return None
-    found = 0 if config.option.cpu else sum(not slot.lost for slot in inventory.visible())
+    unreal = config.option.cpu or machine.simulated
+    found = 0 if unreal else sum(not slot.lost for slot in inventory.visible())
     return f"--require gpus={max(counts)}: only {found} visible" if found < max(counts) else None
 
 

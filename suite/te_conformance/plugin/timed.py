@@ -68,13 +68,16 @@ def timed(
 
     def run(workload: Workload) -> None:
         __tracebackhide__ = True
-        if benchmark.disabled or machine.te.simulated:
+        if benchmark.disabled or (machine.simulated and not machine.gpu):
             run_once(workload, target, seed)
-            why = "TE is simulated" if machine.te.simulated else "timing is disabled"
+            why = "TE is simulated" if machine.simulated else "timing is disabled"
             pytest.skip(f"ran once, untimed: {why}")
         # The process that asked for this one still holds the GPU.
         processes = 2 if config.option.remeasure_into else 1
         first = measure(workload, target, machine, seed, processes)
+        if machine.simulated:
+            expect(*_plausibility(first))
+            pytest.skip("ran, and its times were discarded: this GPU is simulated")
         result, baseline = first.result, baselines.entries.get(first.result.key)
         CLOCK.replay(benchmark, first.samples)
         if config.option.remeasure_into:

@@ -103,7 +103,8 @@ class Verdict:
         else:
             in_fp8 = any(check.quantized for check in on_te)
             te = f"{machine.te.version} tested{'' if in_fp8 else ', but not in FP8'}"
-        if machine.gpu and any(check.quantized and not check.emulated for check in ran):
+        real_gpu = not WHY_NOT["gpu"](machine)
+        if real_gpu and any(check.quantized and not check.emulated for check in ran):
             cores = "tested"
         else:
             cores = f"not tested ({WHY_NOT['fp8'](machine) or 'no FP8 check ran'})"
@@ -113,9 +114,10 @@ class Verdict:
     def _reasons(self) -> list[str]:
         checks = list(self.checks.values())
         labels = {"skipped": "skipped", "xfailed": "known fault", "failed": "likely cause"}
+        labels["passed"] = "notice"
         reasons = Counter(
             (labels[c.outcome], cause_of(c, checks).likely if c.outcome == "failed" else c.message)
             for c in checks
-            if c.outcome in labels
+            if c.outcome != "passed" or c.message
         )
         return [f"{label} ({count}): {reason}" for (label, reason), count in reasons.items()]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from te_conformance.reference import blocks, scaling
+from te_conformance.reference.blocks import ALL, Rows
 from te_conformance.reference.formats import FORMATS, truncate
-from te_conformance.spec import OPERANDS, Operand, Precision
+from te_conformance.spec import FP32, OPERANDS, Operand, Precision
 
 Rounding = Callable[[Tensor], Tensor]
 
@@ -25,8 +26,11 @@ class Exact:
         """A product that no recipe quantizes."""
         return a @ b
 
-    def linear(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return x @ weight.T
+
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
+        return y + bias
 
 
 class Ideal(Exact):
@@ -37,7 +41,6 @@ class Ideal(Exact):
 
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
-        self.amaxes: dict[str, float] = {}
         self.generator = torch.Generator().manual_seed(0)  # For stochastic rounding.
 
     def store(self, x: Tensor) -> Tensor:
@@ -50,32 +53,35 @@ class Ideal(Exact):
         if self.precision.dtype != torch.float32:
             return a @ b
         # TE's FP32 GEMMs are always TF32. Truncation is the worst that this can mean.
-        return _product(a, b, *[lambda x: truncate(x, TF32_MANTISSA_BITS)] * 3)
+        return _product(a, b, _tf32, _tf32, _tf32)
 
-    def linear(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
+        if self.precision != FP32:
+            return y + bias
+        # The weight gradient's GEMM may sum the bias gradient too, from its TF32 operand.
+        return y + _Round.apply(bias.expand_as(y), torch.clone, _tf32)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if self.precision.recipe is None:
             return self.matmul(x, weight.T)
         if self.precision.recipe.in_blocks:
             return _BlockLinear.apply(x.flatten(0, -2), weight, self).unflatten(0, x.shape[:-1])
-        casts = (partial(self.quantize, operand, gemm=name) for operand in OPERANDS)
+        casts = (partial(self.quantize, operand) for operand in OPERANDS)
         return _product(x, weight.T, *casts)
 
-    def quantize(self, operand: Operand, x: Tensor, gemm: str = "") -> Tensor:
+    def quantize(self, operand: Operand, x: Tensor, rows: Rows = ALL) -> Tensor:
         recipe = self.precision.recipe
         assert recipe is not None
         if recipe.in_blocks:
-            return blocks.quantize(x.flatten(0, -2), recipe, operand, self.generator).values
+            return blocks.quantize(x, recipe, operand, self.generator, rows).values
         format = FORMATS[recipe.format_of(operand)]
-        amax = self.amaxes[gemm + operand] = scaling.amax(x)
-        return scaling.quantize(x, format, scaling.scale_for(amax, format, recipe.margin))
+        scale = scaling.scale_for(scaling.amax(x), format, recipe.margin)
+        return scaling.quantize(x[rows], format, scale)
 
-    def quantize_columns(self, operand: Operand, x: Tensor) -> Tensor:
+    def quantize_columns(self, operand: Operand, x: Tensor, columns: Rows = ALL) -> Tensor:
         """The transposed copy. Blocks run along the summed axis, so it is quantized anew."""
-        recipe, x = self.precision.recipe, x.flatten(0, -2)
-        assert recipe is not None
-        if recipe.in_blocks:
-            return blocks.quantize_columns(x, recipe, operand, self.generator).values
-        return self.quantize(operand, x).T
+        assert self.precision.recipe is not None
+        return self.quantize(operand, blocks.transposed(x, self.precision.recipe, operand), columns)
 
 
 class _BlockLinear(torch.autograd.Function):
@@ -90,6 +96,10 @@ class _BlockLinear(torch.autograd.Function):
         (x, weight), columns = ctx.saved_tensors, ctx.ideal.quantize_columns
         dx = ctx.ideal.quantize("gradient", dy) @ columns("weight", weight).T
         return dx, columns("gradient", dy) @ columns("input", x).T, None
+
+
+def _tf32(x: Tensor) -> Tensor:
+    return truncate(x, TF32_MANTISSA_BITS)
 
 
 def _product(a: Tensor, b: Tensor, of_a: Rounding, of_b: Rounding, of_gradient: Rounding) -> Tensor:

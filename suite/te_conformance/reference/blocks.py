@@ -10,6 +10,10 @@ from te_conformance.reference.formats import E2M1, E4M3, power_of_two_below
 from te_conformance.reference.scaling import FP32_MAX, amax, fp32
 from te_conformance.spec import Operand, Recipe
 
+Rows = Tensor | slice
+ALL = slice(None)
+
+WIDTHS = {"block_scaling": 128, "mxfp8": 32, "nvfp4": 16}
 # The fixed signs of NVFP4's "random" Hadamard transform.
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
@@ -28,25 +32,32 @@ class Blocks:
 
 
 def quantize(
-    x: Tensor, recipe: Recipe, operand: Operand, generator: torch.Generator | None = None
+    x: Tensor,
+    recipe: Recipe,
+    operand: Operand,
+    generator: torch.Generator | None = None,
+    rows: Rows = ALL,
 ) -> Blocks:
     """With a generator, NVFP4 rounds gradients stochastically, as the recipe does."""
-    x, weight = x.double(), operand == "weight"
+    width = WIDTHS[recipe.scaling]
+    square = operand == "weight" and recipe.scaling != "mxfp8"
+    chosen = x[rows].double()
+    largest = block_amax(x, width, width)[rows].double() if square else block_amax(chosen, 1, width)
     if recipe.scaling == "block_scaling":
-        return _block_scaling(x, block_amax(x, 128 if weight else 1, 128))
+        return _block_scaling(chosen, largest)
     if recipe.scaling == "mxfp8":
-        return _mxfp8(x, block_amax(x, 1, 32))
-    largest = block_amax(x, 16 if weight else 1, 16)
-    return _nvfp4(x, largest, generator if operand == "gradient" else None)
+        return _mxfp8(chosen, largest)
+    return _nvfp4(chosen, largest, amax(x), generator if operand == "gradient" else None)
 
 
-def quantize_columns(
-    x: Tensor, recipe: Recipe, operand: Operand, generator: torch.Generator | None = None
-) -> Blocks:
-    """The copy whose blocks run down the columns, transposed."""
-    if recipe.scaling == "nvfp4" and operand != "weight":
-        return quantize(hadamard(x.T).bfloat16(), recipe, operand, generator)
-    return quantize(x.T, recipe, operand, generator)
+def transposed(x: Tensor, recipe: Recipe, operand: Operand) -> Tensor:
+    """What the column-wise copy is a cast of."""
+    return hadamard(x.T).bfloat16() if is_mixed(recipe, operand) else x.T
+
+
+def is_mixed(recipe: Recipe, operand: Operand) -> bool:
+    """Whether the column-wise copy passes through the Hadamard transform."""
+    return recipe.scaling == "nvfp4" and operand != "weight"
 
 
 def hadamard(x: Tensor) -> Tensor:
@@ -60,8 +71,10 @@ def hadamard(x: Tensor) -> Tensor:
 
 def block_amax(x: Tensor, height: int, width: int) -> Tensor:
     """For each element, the largest magnitude in its block. Blocks at the edges may be partial."""
-    pooled = F.max_pool2d(x.abs()[None], (height, width), ceil_mode=True)[0]
-    return pooled[torch.arange(x.shape[0]) // height][:, torch.arange(x.shape[1]) // width]
+    rows, columns = x.shape
+    padded = F.pad(x.abs(), (0, -columns % width, 0, -rows % height))
+    tiles = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    return tiles.amax((1, 3), keepdim=True).expand_as(tiles).reshape(padded.shape)[:rows, :columns]
 
 
 def e8m0(codes: Tensor) -> Tensor:
@@ -87,10 +100,10 @@ def _mxfp8(x: Tensor, largest: Tensor) -> Blocks:
     return Blocks(x / scales, E4M3.round(x / scales), scales)
 
 
-def _nvfp4(x: Tensor, largest: Tensor, generator: torch.Generator | None) -> Blocks:
+def _nvfp4(x: Tensor, largest: Tensor, overall: float, generator: torch.Generator | None) -> Blocks:
     """An FP32 scale for the tensor brings each block's E4M3 scale into range."""
     top = E4M3.max * E2M1.max
-    tensor_scale = fp32(min(top / amax(x), FP32_MAX)) if amax(x) else 1.0
+    tensor_scale = fp32(min(top / overall, FP32_MAX)) if overall else 1.0
     block_scales = E4M3.round(_fp32(largest * fp32(tensor_scale * fp32(1 / E2M1.max))))
     encode = _fp32((1 / _fp32(block_scales * fp32(1 / tensor_scale))).clamp(max=FP32_MAX))
     scaled = _fp32(x * encode).clamp(-E2M1.max, E2M1.max)
@@ -98,4 +111,4 @@ def _nvfp4(x: Tensor, largest: Tensor, generator: torch.Generator | None) -> Blo
     if generator is not None:
         step, chance = E2M1.spacing(scaled), torch.rand(x.shape, generator=generator)
         elements = (scaled / step + chance).floor() * step
-    return Blocks(scaled, elements, block_scales * amax(x) / top)
+    return Blocks(scaled, elements, block_scales * overall / top)

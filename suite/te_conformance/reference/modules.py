@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Formulas:
     weights: Mapping[str, Tensor]
     arithmetic: Exact
+    gemms: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+    """The input, weight and product of each linear layer that has been evaluated."""
 
     def module(self, spec: ModuleSpec, x: Tensor, padding: Tensor | None = None) -> Tensor:
         """`padding` is [batch, sequence], true where there is no token."""
@@ -78,11 +80,13 @@ class Formulas:
 
     def linear(self, name: str, x: Tensor, parts: tuple[str, ...] = ("",)) -> Tensor:
         weight = torch.cat([self.weights[f"{name}{part}weight"] for part in parts])
-        y = self.arithmetic.store(self.arithmetic.linear(name, x, weight))
+        product = self.arithmetic.linear(x, weight)
+        self.gemms[name] = (x, weight, product)
+        y = self.arithmetic.store(product)
         if f"{name}{parts[0]}bias" not in self.weights:
             return y
         bias = torch.cat([self.weights[f"{name}{part}bias"] for part in parts])
-        return self.arithmetic.store(y + bias)
+        return self.arithmetic.store(self.arithmetic.add_bias(y, bias))
 
     def group(self, index: int, rows: Tensor) -> Tensor:
         own = {name: self.weights.get(f"{name}{index}") for name in ("weight", "bias")}

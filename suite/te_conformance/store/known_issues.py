@@ -24,10 +24,16 @@ class Issue(Strict):
     reason: Text
     te: Versions | None = None
     torch: Versions | None = None
+    capability: Versions | None = None
+    """The GPU's compute capability."""
     symptom: str = ""
     """Text that the failure must contain: any other failure of the check is still one."""
     in_kernels: bool = False
     """Whether it lies in TE's compiled part, which a simulated run does not have."""
+    fatal: bool = False
+    """Whether it kills the process or its CUDA context, so that the check must not run."""
+    seen_on_gpu: bool = False
+    """For a shipped entry: whether it was reproduced on TE's real kernels."""
     link: str | None = None
 
     def matches(self, name: str) -> bool:
@@ -35,7 +41,7 @@ class Issue(Strict):
 
     def applies(self, versions: Mapping[str, str | None]) -> bool:
         """A development build counts as the release that it leads to."""
-        ranges = {"te": self.te, "torch": self.torch}
+        ranges = {"te": self.te, "torch": self.torch, "capability": self.capability}
         return all(
             (found := versions[name]) and Version(found).base_version in SpecifierSet(wanted)
             for name, wanted in ranges.items()

@@ -61,7 +61,7 @@ class Check(Strict):
     outcome: Outcome
     seconds: float
     message: str = ""
-    """Why it failed, was skipped or was expected to fail."""
+    """Why it failed, was skipped or was expected to fail; or a notice, if it passed."""
     rerun: str = ""
     repeated: bool | None = None
     """Whether a second attempt failed too, if there was one."""

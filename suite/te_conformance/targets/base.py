@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,7 @@ class Cast:
     """What a cast with a given scale recorded for the next step."""
 
 
-@dataclass(frozen=True)
-class BlockCast:
+class BlockCast(NamedTuple):
     """One copy of a block-scaled matrix, with its blocks along the last axis."""
 
     elements: Tensor

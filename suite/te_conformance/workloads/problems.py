@@ -1,11 +1,15 @@
 """One forward and backward pass: seeded tensors, and how a target or a reference runs them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from te_conformance.judge.measure import Measure
+from te_conformance.judge.modules import judge_module
 from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.reference.modules import Formulas
 from te_conformance.spec import (
@@ -16,12 +20,14 @@ from te_conformance.spec import (
     Linear,
     ModuleSpec,
     Norm,
+    Precision,
     Recipe,
 )
 from te_conformance.targets.base import Target
 
 SETTLING_STEPS = 4
 
+T = TypeVar("T")
 Results = dict[str, Tensor]
 """`output`, and `grad(name)` for the input and each parameter."""
 
@@ -52,11 +58,18 @@ class Problem:
     dy: Tensor
     padding: Tensor | None = None
     """[batch, sequence], true where there is no token."""
+    _kept: dict[str, tuple[Precision, Any]] = field(default_factory=dict, init=False, repr=False)
 
     def run(
         self, target: Target, module: nn.Module, recipe: Recipe | None, **options: object
     ) -> Results:
         """One step on the target, from cleared gradients. `options` go to the module's call."""
+        results = self.run_on_device(target, module, recipe, **options)
+        return {name: tensor.cpu() for name, tensor in results.items()}
+
+    def run_on_device(
+        self, target: Target, module: nn.Module, recipe: Recipe | None, **options: object
+    ) -> Results:
         module.zero_grad()
         x = self.x.to(target.device).detach().requires_grad_()
         if self.padding is not None:
@@ -67,7 +80,7 @@ class Problem:
             y = y[0] + y[1]
         y.backward(self.dy.to(target.device))
         parameters = {name: p for name, p in module.named_parameters() if p.numel()}
-        return self._results(y, {"input": x} | parameters, Tensor.cpu)
+        return self._results(y, {"input": x} | parameters, Tensor.detach)
 
     def settle(self, target: Target, recipe: Recipe | None) -> Results:
         """A step on a new module, once delayed scales have adapted to this batch."""
@@ -75,28 +88,53 @@ class Problem:
         if recipe and recipe.scaling == "delayed":
             # A GEMM sees sound operands only after the scales upstream of it are right.
             for _ in range(1 if isinstance(self.spec, Linear) else SETTLING_STEPS):
-                self.run(target, module, recipe)
+                self.run_on_device(target, module, recipe)
         return self.run(target, module, recipe)
 
-    def operands(self, ideal: Ideal) -> dict[str, Tensor]:
-        """A Linear's three operands as its GEMMs see them, and their transposed copies."""
-        given = zip(OPERANDS, (self.x, self.weights["weight"], self.dy), strict=True)
-        operands = {}
-        for operand, tensor in given:
-            operands[str(operand)] = ideal.quantize(operand, tensor)
-            operands[f"{operand}.T"] = ideal.quantize_columns(operand, tensor)
-        return operands
+    def judge(self, got: Results, precision: Precision) -> list[Measure]:
+        """Against the exact and the ideal result, which are computed once for all targets."""
+        return judge_module(self.spec, precision, got, self.exact, self.ideal(precision))
+
+    @cached_property
+    def exact(self) -> Results:
+        return self.solve(Exact())
+
+    def ideal(self, precision: Precision) -> Results:
+        return self.once("ideal", precision, lambda: self.solve(Ideal(precision)))
+
+    def once(self, name: str, precision: Precision, compute: Callable[[], T]) -> T:
+        """Keeps the latest reference of that name. Settled delayed scaling is current scaling."""
+        if precision.recipe and precision.recipe.scaling == "delayed":
+            precision = replace(precision, recipe=replace(precision.recipe, scaling="current"))
+        if name not in self._kept or self._kept[name][0] != precision:
+            self._kept[name] = (precision, compute())
+        return self._kept[name][1]
 
     def solve(self, arithmetic: Exact) -> Results:
         """The same step in the reference."""
+        formulas, y = self._forward(arithmetic)
+        y.backward(self.dy.double().contiguous())
+        return self._results(y, formulas.weights, arithmetic.store)
+
+    def gemm_operands(self, arithmetic: Exact) -> dict[str, Tensor]:
+        """What the reference hands to each cast, by the names of the delayed scales."""
+        formulas, y = self._forward(arithmetic)
+        products = [product for _, _, product in formulas.gemms.values()]
+        gradients = torch.autograd.grad(y, products, self.dy.double().contiguous())
+        return {
+            gemm + operand: tensor.detach()
+            for (gemm, (x, weight, _)), dy in zip(formulas.gemms.items(), gradients, strict=True)
+            for operand, tensor in zip(OPERANDS, (x, weight, dy), strict=True)
+        }
+
+    def _forward(self, arithmetic: Exact) -> tuple[Formulas, Tensor]:
         given = {"input": self.x} | self.weights
         leaves = {name: t.double().contiguous().requires_grad_() for name, t in given.items()}
-        y = Formulas(leaves, arithmetic).module(self.spec, leaves["input"], self.padding)
-        y.backward(self.dy.double().contiguous())
-        return self._results(y, leaves, arithmetic.store)
+        formulas = Formulas(leaves, arithmetic)
+        return formulas, formulas.module(self.spec, leaves["input"], self.padding)
 
     def _results(
-        self, y: Tensor, leaves: dict[str, Tensor], keep: Callable[[Tensor], Tensor]
+        self, y: Tensor, leaves: Mapping[str, Tensor], keep: Callable[[Tensor], Tensor]
     ) -> Results:
         # What a layer writes at a padded position is up to the attention backend.
         results = {"output": _blank(keep(y.detach()), self.spec, self.padding)}
@@ -155,4 +193,6 @@ def _group_sizes(spec: ModuleSpec) -> list[list[int]]:
 def _blank(x: Tensor, spec: ModuleSpec, padding: Tensor | None) -> Tensor:
     if padding is None or not isinstance(spec, Attending):
         return x
-    return x.masked_fill((padding if spec.layout == "bshd" else padding.T)[..., None], 0)
+    return x.masked_fill(
+        (padding if spec.layout == "bshd" else padding.T)[..., None].to(x.device), 0
+    )

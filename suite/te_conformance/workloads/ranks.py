@@ -35,8 +35,8 @@ class RankFailure(AssertionError):
 class Ranks:
     """Starts its processes when first needed, and ends them all as soon as one fails."""
 
-    def __init__(self, device: str, imports: Sequence[str] = ()) -> None:
-        self.device, self.imports = device, imports
+    def __init__(self, device: str, imports: Sequence[str] = (), first_gpu: int = 0) -> None:
+        self.device, self.imports, self.first_gpu = device, imports, first_gpu
         self.processes: dict[Connection, subprocess.Popen[bytes]] = {}
 
     def run(
@@ -69,7 +69,8 @@ class Ranks:
         environment |= os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         for rank in range(WORLD):
             ours, theirs = Pipe()
-            arguments = [str(rank), str(theirs.fileno()), self.device, self.folder.name]
+            device = f"cuda:{self.first_gpu + rank}" if self.device == "cuda" else self.device
+            arguments = [str(rank), str(theirs.fileno()), device, self.folder.name]
             with theirs, self._log(rank).open("wb") as log:
                 self.processes[ours] = subprocess.Popen(
                     [sys.executable, "-m", __name__, *arguments, *self.imports],
@@ -105,15 +106,15 @@ class Ranks:
         return Path(self.folder.name, f"rank{rank}.log")
 
 
-def _serve(rank: int, connection: Connection, device: str, folder: str) -> None:
+def _serve(rank: int, connection: Connection, device: torch.device, folder: str) -> None:
     torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    backend = "nccl" if device == "cuda" else "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index)
+    backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=WORLD)
     while True:
         work, name, args = pickle.loads(connection.recv_bytes())
-        target = TARGETS[name](torch.device(device))
+        target = TARGETS[name](device)
         target.reset()
         results = work(target, rank, *args)
         connection.send_bytes(pickle.dumps({k: t.detach().cpu() for k, t in results.items()}))
@@ -131,7 +132,7 @@ if __name__ == "__main__":
     try:
         for _module in _imports:
             import_module(_module)
-        _serve(int(_rank), Connection(int(_descriptor)), _device, _folder)
+        _serve(int(_rank), Connection(int(_descriptor)), torch.device(_device), _folder)
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # An orderly exit would wait for the other ranks.

@@ -121,7 +121,9 @@ class Rig:
         return file.getvalue()
 
     def load(self, saved: bytes) -> None:
-        self.target.restore(self.model, torch.load(io.BytesIO(saved), weights_only=False))
+        # Without a location, every rank would open the GPU of the rank that saved it.
+        state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False)
+        self.target.restore(self.model, state)
 
 
 class Rigs:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from te_conformance import spec as specs
 from te_conformance.targets.scaled_mm import casts
@@ -111,7 +112,7 @@ class Attention(nn.Module):
         heads = x.unflatten(-1, (-1, spec.channels)).transpose(1, 2)
         query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         visible = self._visible(x, attention_mask)
-        context = F.scaled_dot_product_attention(
+        context = _attend(
             query,
             key,
             value,
@@ -130,6 +131,20 @@ class Attention(nn.Module):
         if self.spec.window is not None:
             visible = visible.triu(-self.spec.window)
         return visible if padding is None else visible & ~padding
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> Tensor:
+    if query.device.type != "cpu" or query.dtype == torch.float32:
+        return F.scaled_dot_product_attention(query, key, value, mask, **options)
+
+    def in_fp32(*qkv: Tensor) -> Tensor:
+        q, k, v = (t.float() for t in qkv)
+        return F.scaled_dot_product_attention(q, k, v, mask, **options).to(query.dtype)
+
+    # As for GEMMs, the 16-bit kernel of most CPUs is far slower. Only 16-bit tensors are kept.
+    return checkpoint(in_fp32, query, key, value, use_reentrant=False, preserve_rng_state=False)
 
 
 class _LayerNormQKV(Linear):

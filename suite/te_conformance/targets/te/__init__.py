@@ -119,9 +119,10 @@ class TeTarget:
         return Cast((fp8._data, *transposed), fp8._scale_inv.reshape(()), amax)
 
     def cast_blocks(
-        self, x: Tensor, recipe: Recipe, operand: Operand
+        self, x: Tensor, recipe: Recipe, operand: Operand, for_gemm: bool = False
     ) -> tuple[BlockCast, BlockCast]:
-        return blocks.CASTS[recipe.scaling](x, operand)
+        """With `for_gemm`, TE stores the scales as cuBLAS reads them, and they are turned back."""
+        return blocks.CASTS[recipe.scaling](x, operand, for_gemm)
 
     def decode_mxfp8(self, codes: Tensor, scale_codes: Tensor) -> Tensor:
         return blocks.decode_mxfp8(codes, scale_codes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from te_conformance.spec import Operand
-from te_conformance.targets.base import BlockCast
+from te_conformance.targets.base import BlockCast, Unavailable
 
 Copies = tuple[BlockCast, BlockCast]
 
@@ -22,6 +22,20 @@ def _quantizer(file: str, name: str, **options: object) -> Any:
     return kind(rowwise=True, columnwise=True, **options)
 
 
+def _cast(x: Tensor, for_gemm: bool, file: str, name: str, **options: object) -> Any:
+    quantizer = _quantizer(file, name, **options)
+    quantizer.optimize_for_gemm = for_gemm
+    cast = quantizer(x)
+    if for_gemm and not getattr(cast, "_with_gemm_swizzled_scales", False):
+        raise Unavailable(f"this TE's {name} does not swizzle its scales")
+    return cast
+
+
+def _unswizzled(scales: Tensor, rows: int) -> Tensor:
+    """cuBLAS's order is tiles of 128 rows by 4 scales, with each tile's quarters interleaved."""
+    return scales.reshape(rows // 128, -1, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, -1)
+
+
 def _copy(elements: Tensor, scales: Tensor, block: tuple[int, int]) -> BlockCast:
     """The scales may be padded."""
     spread = scales.cpu().double().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
@@ -32,10 +46,10 @@ def _e4m3(codes: Tensor) -> Tensor:
     return codes.cpu().view(torch.float8_e4m3fn).float()
 
 
-def _block_scaling(x: Tensor, operand: Operand) -> Copies:
+def _block_scaling(x: Tensor, operand: Operand, for_gemm: bool) -> Copies:
     square = operand == "weight"
     file, name = "float8_blockwise_tensor", "Float8BlockQuantizer"
-    cast = _quantizer(file, name, block_scaling_dim=2 if square else 1)(x)
+    cast = _cast(x, for_gemm, file, name, block_scaling_dim=2 if square else 1)
 
     def copy(codes: Tensor, scales: Tensor) -> BlockCast:
         return _copy(_e4m3(codes), scales if square else scales.T, (128 if square else 1, 128))
@@ -46,32 +60,35 @@ def _block_scaling(x: Tensor, operand: Operand) -> Copies:
     )
 
 
-def _mxfp8(x: Tensor, operand: Operand) -> Copies:
-    cast = _quantizer("mxfp8_tensor", "MXFP8Quantizer")(x)
+def _mxfp8(x: Tensor, operand: Operand, for_gemm: bool) -> Copies:
+    cast = _cast(x, for_gemm, "mxfp8_tensor", "MXFP8Quantizer")
+    rows, columns = cast._rowwise_scale_inv, cast._columnwise_scale_inv
 
     def copy(codes: Tensor, exponents: Tensor) -> BlockCast:
         return _copy(_e4m3(codes), exponents.cpu().view(torch.float8_e8m0fnu).float(), (1, 32))
 
-    return (
-        copy(cast._rowwise_data, cast._rowwise_scale_inv),
-        copy(cast._columnwise_data.T, cast._columnwise_scale_inv.T),
-    )
+    if for_gemm:
+        rows, columns = _unswizzled(rows, len(rows)), _unswizzled(columns, columns.shape[1]).T
+    return copy(cast._rowwise_data, rows), copy(cast._columnwise_data.T, columns.T)
 
 
-def _nvfp4(x: Tensor, operand: Operand) -> Copies:
+def _nvfp4(x: Tensor, operand: Operand, for_gemm: bool) -> Copies:
     weight = operand == "weight"
-    cast = _quantizer(
+    cast = _cast(
+        x,
+        for_gemm,
         "nvfp4_tensor",
         "NVFP4Quantizer",
         with_rht=not weight,
         with_post_rht_amax=not weight,
         with_2d_quantization=weight,
         stochastic_rounding=operand == "gradient",
-    )(x)
+    )
 
     def copy(pairs: Tensor, scales: Tensor, amax: Tensor) -> BlockCast:
         codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).cpu().long()
         elements = torch.tensor(_FP4_MAGNITUDES)[codes & 7] * (1 - (codes >> 3) * 2)
+        scales = _unswizzled(scales, len(scales)) if for_gemm else scales
         return _copy(elements, _e4m3(scales).double() * amax.item() / (448 * 6), (1, 16))
 
     return (
@@ -89,7 +106,7 @@ def decode_mxfp8(codes: Tensor, scale_codes: Tensor) -> Tensor:
     return cast.dequantize(dtype=torch.float32)
 
 
-CASTS: dict[str, Callable[[Tensor, Operand], Copies]] = {
+CASTS: dict[str, Callable[[Tensor, Operand, bool], Copies]] = {
     "block_scaling": _block_scaling,
     "mxfp8": _mxfp8,
     "nvfp4": _nvfp4,

@@ -33,13 +33,13 @@ class Graph:
         for buffer, content in reversed(recorder.overwritten):  # A real capture runs nothing.
             buffer.copy_(content)
 
-    @torch.no_grad()
     def replay(self):
-        for operation, args, kwargs, outputs in self.operations:
-            results = tree_leaves(operation(*args, **kwargs))
-            for output, result in zip(outputs, results, strict=True):
-                if isinstance(output, torch.Tensor) and result is not output:
-                    output.copy_(result)
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            for operation, args, kwargs, outputs in self.operations:
+                results = tree_leaves(operation(*args, **kwargs))
+                for output, result in zip(outputs, results, strict=True):
+                    if isinstance(output, torch.Tensor) and result is not output:
+                        output.copy_(result)
 
     def reset(self):
         self.operations.clear()

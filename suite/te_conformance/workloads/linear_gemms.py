@@ -1,0 +1,77 @@
+"""A Linear's three GEMMs against float64, whole or on a sample of their outputs.
+
+A sample has one element of every aligned tile of `stride` x `stride`.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from te_conformance.judge.gemm import Product
+from te_conformance.judge.measure import Measure
+from te_conformance.judge.modules import judge_fp8_linear
+from te_conformance.judge.statistically import judge_tensor
+from te_conformance.reference.arithmetic import Ideal
+from te_conformance.spec import Operand, Precision
+from te_conformance.workloads.problems import Problem, Results
+
+# Each result is a @ b.T. For a and b: the operand, and whether it is the column-wise copy.
+_GEMMS: dict[str, list[tuple[Operand, bool]]] = {
+    "output": [("input", False), ("weight", False)],
+    "grad(input)": [("gradient", False), ("weight", True)],
+    "grad(weight)": [("gradient", True), ("input", True)],
+}
+
+
+def judge_each_element(
+    problem: Problem, got: Results, precision: Precision, stride: int = 1
+) -> list[Measure]:
+    products, bias = _products(problem, precision, stride), problem.weights.get("bias")
+    return judge_fp8_linear(got, products, bias) + _judge_bias_gradient(problem, got)
+
+
+def judge_statistically(
+    problem: Problem, got: Results, precision: Precision, stride: int
+) -> list[Measure]:
+    """For a recipe that rounds at random, so that the operands are not known."""
+    unquantized = _products(problem, Precision(precision.dtype), stride)
+    measures = _judge_bias_gradient(problem, got)
+    for name, ideal in _products(problem, precision, stride).items():
+        bias = problem.weights["bias"][ideal.columns] if name == "output" else 0
+        references = unquantized[name].exact + bias, ideal.exact + bias
+        measures += judge_tensor(name, ideal.sample_of(got[name]), *references, quantized=True)
+    return measures
+
+
+def _products(problem: Problem, precision: Precision, stride: int) -> dict[str, Product]:
+    tensors = {"input": problem.x, "weight": problem.weights["weight"], "gradient": problem.dy}
+    ideal = Ideal(precision)
+
+    def side(operand: Operand, columnwise: bool) -> tuple[Tensor, Tensor, int]:
+        matrix = tensors[operand].flatten(0, -2)
+        size = matrix.shape[columnwise]
+        chosen = _sample(size, stride)
+        if precision.recipe is None:
+            return (matrix.T if columnwise else matrix)[chosen].double(), chosen, size
+        quantize = ideal.quantize_columns if columnwise else ideal.quantize
+        return quantize(operand, matrix, chosen), chosen, size
+
+    def product(name: str) -> Product:
+        (a, rows, m), (b, columns, n) = (side(*operand) for operand in _GEMMS[name])
+        return replace(Product.of(a, b), shape=(m, n), rows=rows, columns=columns)
+
+    return problem.once(f"every {stride}", precision, lambda: {n: product(n) for n in _GEMMS})
+
+
+def _sample(size: int, stride: int) -> Tensor:
+    """The place within a tile moves from tile to tile, so that every lane gets its turn."""
+    tile = torch.arange(size // stride)
+    return tile * stride + (tile + tile // stride) % stride
+
+
+def _judge_bias_gradient(problem: Problem, got: Results) -> list[Measure]:
+    if "bias" not in problem.weights:
+        return []
+    exact = problem.dy.flatten(0, -2).sum(0, dtype=torch.float64)
+    return judge_tensor("grad(bias)", got["grad(bias)"], exact, exact.to(problem.dy.dtype))

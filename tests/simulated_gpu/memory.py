@@ -1,0 +1,45 @@
+"""Which device holds each storage, and how many bytes the GPU holds."""
+
+import torch
+
+HOST = -1
+
+
+class Allocation:
+    """Lives as long as the storage that it is attached to, so views and `.data` share it."""
+
+    allocated = peak = 0
+
+    def __init__(self, device, size):
+        self.device, self.size = device, size * (device != HOST)
+        Allocation.allocated += self.size
+        Allocation.peak = max(Allocation.peak, Allocation.allocated)
+
+    def __del__(self):
+        type(self).allocated -= self.size
+
+
+def locate(storage, default):
+    """A GPU's number, or HOST. A storage that is new is put on `default`."""
+    if not hasattr(storage, "allocation"):
+        storage.allocation = Allocation(default, storage.nbytes())
+    return storage.allocation.device
+
+
+def reset_peak(device=None):
+    Allocation.peak = Allocation.allocated
+
+
+def saved_location(storage):
+    device = locate(storage, HOST)
+    return None if device == HOST else f"cuda:{device}"
+
+
+def restored(storage, location):
+    """`torch.load` puts a storage back on the GPU that it was saved from."""
+    if not location.startswith("cuda"):
+        return None
+    index = torch.device(location).index
+    device = torch.cuda.current_device() if index is None else index
+    storage.allocation = Allocation(device, storage.nbytes())
+    return storage

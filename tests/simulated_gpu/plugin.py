@@ -1,0 +1,40 @@
+"""Importing this, as `pytest -p simulated_gpu.plugin` does, gives the process its card."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+import torch._dynamo  # It inspects torch.cuda while it loads.
+
+from simulated_gpu import devices, memory, nvml, runtime, sizes
+from simulated_gpu.cards import CARD
+
+
+def _wrapper_on_cpu(make, *args, **kwargs):
+    return make(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+
+
+def _over_gloo(init, backend=None, *args, **kwargs):
+    return init("gloo", *args, **kwargs)
+
+
+vars(torch.cuda).update(runtime.functions(CARD), SIMULATED=True)
+torch.version.cuda = "13.0"
+torch.Generator = devices.Generator
+torch.Tensor._make_wrapper_subclass = partial(_wrapper_on_cpu, torch.Tensor._make_wrapper_subclass)
+torch.autograd._engine_run_backward = devices.backward_pass(torch.autograd._engine_run_backward)
+torch.distributed.init_process_group = partial(_over_gloo, torch.distributed.init_process_group)
+torch.serialization.register_package(0, memory.saved_location, memory.restored)
+nvml.install(pytest.MonkeyPatch(), CARD)
+if CARD.mig:
+    os.environ["CUDA_VISIBLE_DEVICES"] = nvml.SLICE
+sizes.shrink_constants()
+devices.Devices().__enter__()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if any(marker.args[0] == "cuda" for marker in item.iter_markers("only_on")):
+        parameters = item.callspec.params
+        parameters.update({name: sizes.shrunk(name, value) for name, value in parameters.items()})
