@@ -13,6 +13,7 @@ from support import ROOT, run_pytest
     ("fault", "checks"),
     [
         ("gain_of_half_a_percent", "numerics and torch-Linear-plain"),
+        ("large_gemm_spoils_a_tile", "training_size"),
         ("torch_layer_gain", "numerics and TransformerLayer-plain"),
         ("corrupt_tile", "numerics and (torch-Linear-plain or TransformerLayer-plain)"),
         ("torch_silent_bf16", "numerics and plain and not (-LayerNorm- or RMSNorm)"),

@@ -32,6 +32,12 @@ def racing_sums(mm, a, b, scale_a, scale_b, **options):
     return mm(a, b, scale_a * (1 + _unseeded.random() * 2**-16), scale_b, **options)
 
 
+@fault(KERNELS, "te_stand_in.casts:amax_of", "test_fused_modules_record_the_amax_of_each_operand")
+def amax_skips_a_third(amax_of, x):
+    """amax skips the last third of a tensor"""
+    return amax_of(x.flatten()[: x.numel() * 2 // 3])
+
+
 @fault(SCALED_MM, _GEMM, "test_fp8_tracks_bf16", "test_greedy_generation_continues_the_stride")
 def fp8_gradients_vanish(mm, a, b, scale_a, scale_b, **options):
     """Gradient GEMMs give zeros, so FP8 layers learn nothing"""

@@ -130,6 +130,15 @@ def weight_gradient_gain(product, A, transa, B, transb, fast):
     return product(A, transa, B, transb, fast) * (1.02 if transb else 1)
 
 
+@kernel("gemm:product")
+def large_te_gemm_spoils_a_tile(product, A, transa, B, transb, fast):
+    """One 64x64 tile of a weight gradient is zero, only if M, N and K are all 2048 or more"""
+    result = product(A, transa, B, transb, fast)
+    if transb and min(*result.shape, A.size()[:-1].numel()) >= 2048:
+        result[1152:1216, 704:768] = 0
+    return result
+
+
 @exported("generic_gemm")
 def main_grad_through_bf16(gemm, A, transa, B, transb, D, *rest, **options):
     """Fused accumulation rounds `main_grad` to BF16"""

@@ -94,8 +94,9 @@ def kernel(function):
     def launch(*args, **kwargs):
         gpu = torch.cuda.current_device()
         with torch._C.DisableTorchFunction():
-            given = _buffers([*args, *kwargs.values()])
-            if strays := {_where(tensor) for tensor in given if tensor.numel()} - {gpu}:
+            # A tensor without dimensions is passed as a number.
+            given = [t for t in _buffers([*args, *kwargs.values()]) if t.dim() and t.numel()]
+            if strays := set(map(_where, given)) - {gpu}:
                 raise _mixed(getattr(function, "__name__", "a kernel"), strays | {gpu})
             results = function(*args, **kwargs)
             for tensor in _buffers([results, *args]):

@@ -21,6 +21,7 @@ def _over_gloo(init, backend=None, *args, **kwargs):
 
 vars(torch.cuda).update(runtime.functions(CARD), SIMULATED=True)
 torch.version.cuda = "13.0"
+torch.jit.script = lambda function: function  # TorchScript would run past the mode.
 torch.Generator = devices.Generator
 torch.Tensor._make_wrapper_subclass = partial(_wrapper_on_cpu, torch.Tensor._make_wrapper_subclass)
 torch.autograd._engine_run_backward = devices.backward_pass(torch.autograd._engine_run_backward)

@@ -18,6 +18,8 @@ Call = Callable[[], object]
 KERNEL_WARMUP, KERNEL_DURATION, MOST_ROUNDS = 0.025, 0.1, 1000
 L2_FLUSH_BYTES = 256 * 2**20
 HOST_ROUNDS = 5
+# A CPU's runs differ by far more than the median of ten samples does.
+CPU_WARMUP, CPU_ROUNDS = 2, 10
 
 _SCHEDULER = Path("/proc/thread-self/schedstat")
 
@@ -103,13 +105,13 @@ def _host_time(call: Call) -> float:
 
 def _on_cpu(call: Call, rounds: Rounds) -> Timing:
     """On one thread, less the time spent waiting for a core: other processes then matter little."""
-    samples = []
+    samples, warmup = [], min(rounds.warmup, CPU_WARMUP)
     with single_thread():
-        for _ in range(rounds.warmup + rounds.timed):
+        for _ in range(warmup + min(rounds.timed, CPU_ROUNDS)):
             start, waited = time.perf_counter(), _waited_for_a_core()
             call()
             samples.append(waited - _waited_for_a_core() + time.perf_counter() - start)
-    return Timing(samples[rounds.warmup :])
+    return Timing(samples[warmup:])
 
 
 def _waited_for_a_core() -> float:

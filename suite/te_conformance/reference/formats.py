@@ -21,11 +21,11 @@ class Fp8Format:
         """To nearest, ties to even. Overflow and Inf saturate; NaN stays NaN."""
         x = x.double().clamp(-self.max, self.max)
         spacing = self.spacing(x)
-        return (x / spacing).round() * spacing
+        return x.div_(spacing).round_().mul_(spacing)
 
     def spacing(self, x: Tensor) -> Tensor:
         """The distance between the two values on either side of `x`."""
-        return power_of_two_below(x).clamp(min=2.0**self.min_exponent) / 2**self.mantissa_bits
+        return power_of_two_below(x).clamp_(min=2.0**self.min_exponent).div_(2**self.mantissa_bits)
 
     def decode(self, codes: Tensor) -> Tensor:
         table = torch.tensor([self._value_of(code) for code in range(256)], dtype=torch.float64)

@@ -17,7 +17,7 @@ def fp32(value: float) -> float:
 
 
 def amax(x: Tensor) -> float:
-    return max(x.max().item(), -x.min().item())
+    return max(x.amax().item(), -x.amin().item())
 
 
 def scale_for(amax: float, format: Fp8Format, margin: int = 0, previous: float = 1.0) -> float:

@@ -16,6 +16,10 @@ from te_conformance.store.results import Setting
 # Checks, as `name[target-parameters]`. One that was renamed is retired under its old name.
 MOVED_TO_FULL: dict[str, str] = {
     "test_compiled_errs_as_eager_does[*-inductor-*]": "0.2.0",
+    "test_generation_speed[*-generate_small-*]": "0.2.0",
+    "test_module_speed[*-Linear_128-bf16_block_scaling_e4m3]": "0.2.0",
+    "test_module_speed[*-Linear_128-bf16_mxfp8_e4m3]": "0.2.0",
+    "test_module_speed[*-Linear_128-bf16_nvfp4]": "0.2.0",
 }
 RETIRED_CHECKS: dict[str, str] = {}
 

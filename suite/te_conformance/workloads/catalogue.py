@@ -56,7 +56,8 @@ def _modules(device: str, width: int, tokens: tuple[int, int]) -> Iterator[Entry
 
 def _block_recipes(device: str, width: int, tokens: tuple[int, int]) -> Iterator[Entry]:
     for precision in IN_BLOCKS:
-        yield Entry(Pass(f"Linear_{width}", precision, Linear(width, 4 * width), tokens), device)
+        linear = Pass(f"Linear_{width}", precision, Linear(width, 4 * width), tokens)
+        yield Entry(linear, device, full=device == "cpu")  # A CPU only emulates them.
 
 
 def _sweep(device: str, sides: list[int]) -> Iterator[Entry]:
@@ -77,7 +78,8 @@ def _casts_and_generation(device: str, side: int, size: gpt.Size, batch: int) ->
     for precision in (DELAYED, CURRENT):
         yield Entry(Cast(f"cast_{side}x{side}", precision, side), device)
     for precision in (BF16, CURRENT):
-        yield Entry(Generation(f"generate_{size}", precision, replace(size, batch=batch)), device)
+        generation = Generation(f"generate_{size}", precision, replace(size, batch=batch))
+        yield Entry(generation, device, full=device == "cpu")
 
 
 CATALOGUE = [

@@ -34,7 +34,7 @@ class Size:
         return self.name
 
 
-SMALL = Size("small", 128, heads=4, layers=2, length=32, batch=32, learning_rate=3e-3, steps=120)
+SMALL = Size("small", 128, heads=4, layers=2, length=32, batch=20, learning_rate=3e-3, steps=110)
 STANDARD = Size(
     "standard", 768, heads=12, layers=4, length=256, batch=16, learning_rate=3e-4, steps=60
 )
