@@ -10,10 +10,10 @@ import random
 import sys
 from statistics import median
 
-from te_conformance.judge import timing
 from te_conformance.store.baselines import Conditions, Entry, Run
-from te_conformance.workloads.catalogue import CATALOGUE
-from te_conformance.workloads.timed import Step
+from te_conformance.timing import verdict as timing
+from te_conformance.timing.catalogue import CATALOGUE
+from te_conformance.timing.workloads import Step
 
 CONDITIONS = Conditions(stack={"TE": "2.5"}, flags={}, seed=1, host_cpu="A", power_limit_w=700)
 

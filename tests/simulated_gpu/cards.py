@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Readings(NamedTuple):
-    """What NVML says of a real card. tests/test_simulated_gpu.py compares them with `dump`."""
+    """What NVML says of a real card. tests/ci/test_simulated_gpu.py compares them with `dump`."""
 
     dump: str
     driver: str

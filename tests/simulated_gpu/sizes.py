@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from te_conformance.checks.cases import Case
-from te_conformance.machine import timer
 from te_conformance.spec import Linear
+from te_conformance.timing import timer
+from te_conformance.timing.workloads import Cast, Gemm, Generation, Pass, Step
 from te_conformance.workloads import gpt, soak
-from te_conformance.workloads.timed import Cast, Gemm, Generation, Pass, Step
 
 _TIMED_GPT = replace(gpt.SMALL, layers=1, batch=2)
 _BY_NAME = {"side": 128, "repeats": 10}

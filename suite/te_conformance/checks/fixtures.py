@@ -10,8 +10,8 @@ from te_conformance.spec import Precision
 from te_conformance.store.results import Evidence, Operand, Training
 from te_conformance.targets.base import Target
 from te_conformance.workloads.gpt import GPT, Size
-from te_conformance.workloads.rig import Rigs
 from te_conformance.workloads.training import SEED, Run, Trained, train
+from te_conformance.workloads.training_stack import StackBuilder
 
 
 @pytest.fixture(scope="session")
@@ -40,8 +40,8 @@ def trained(
 
 
 @pytest.fixture
-def new_rig(target: Target, precision: Precision, seed: int) -> Rigs:
-    return Rigs(target, precision, seed)
+def new_stack(target: Target, precision: Precision, seed: int) -> StackBuilder:
+    return StackBuilder(target, precision, seed)
 
 
 def _curves(run: Run, size: Size, precision: Precision) -> Training:

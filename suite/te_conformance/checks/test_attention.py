@@ -19,7 +19,7 @@ def test_attention_is_exact_but_for_rounding(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    expect(*problem.judge(problem.settle(target, None), precision))
+    expect(*problem.judge(problem.run_after_warmup(target, None), precision))
 
 
 @pytest.mark.te
@@ -61,6 +61,6 @@ def test_fp8_attention_errs_as_fp8_does(
 
 def if_available(problem: Problem, target: Target, recipe: Recipe | None) -> Results:
     try:
-        return problem.settle(target, recipe)
+        return problem.run_after_warmup(target, recipe)
     except Unavailable as error:
         pytest.skip(f"{'FP8 attention' if recipe else 'an attention case'}: {error}")

@@ -5,7 +5,7 @@ import pytest
 from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.spec import BF16, CURRENT, DELAYED, Precision
-from te_conformance.workloads.rig import Rigs
+from te_conformance.workloads.training_stack import StackBuilder
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
 
@@ -13,12 +13,12 @@ pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
 @pytest.mark.parametrize("used", [False, True], ids=["into_a_new_model", "into_a_used_model"])
 def test_resumed_training_equals_uninterrupted(
-    new_rig: Rigs, precision: Precision, used: bool, expect: Expectations
+    new_stack: StackBuilder, precision: Precision, used: bool, expect: Expectations
 ) -> None:
-    uninterrupted = new_rig()
+    uninterrupted = new_stack()
     uninterrupted.train(range(3))
     saved, wanted = uninterrupted.save(), uninterrupted.train(range(3, 6))
-    resumed = new_rig()
+    resumed = new_stack()
     resumed.train([6] * used)
     resumed.load(saved)
     expect(*all_equal(resumed.train(range(3, 6)), wanted, "a checkpoint holds all the state"))
@@ -27,15 +27,15 @@ def test_resumed_training_equals_uninterrupted(
 @pytest.mark.parametrize("precision", [DELAYED])
 @pytest.mark.parametrize("evaluated", [False, True], ids=["after_training", "after_a_bf16_pass"])
 def test_scales_and_history_survive_a_checkpoint(
-    new_rig: Rigs, precision: Precision, evaluated: bool, expect: Expectations
+    new_stack: StackBuilder, precision: Precision, evaluated: bool, expect: Expectations
 ) -> None:
-    trained = new_rig()
+    trained = new_stack()
     trained.train(range(4))
     wanted = trained.scales()
     expect(Measure("scales and histories", len(wanted), "FP8 has run", low=1, best=len(wanted)))
     if evaluated:
         trained.evaluate(0, trained.through_parts)
-    saved, loaded = trained.save(), new_rig()
+    saved, loaded = trained.save(), new_stack()
     loaded.load(saved)
     expect(*all_equal(loaded.scales(), wanted, "a checkpoint holds the scales and their history"))
 
@@ -43,12 +43,12 @@ def test_scales_and_history_survive_a_checkpoint(
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_a_checkpoint_loads_into_fp8_weights(
-    new_rig: Rigs, precision: Precision, expect: Expectations
+    new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    trained = new_rig()
+    trained = new_stack()
     trained.train(range(3))
     saved, wanted = trained.save(), trained.run(3)
-    in_fp8 = new_rig(stored_as=precision.recipe)
+    in_fp8 = new_stack(stored_as=precision.recipe)
     in_fp8.load(saved)
     why = "loading casts each weight as the next forward pass would have"
     expect(*all_equal(in_fp8.run(3), wanted, why))

@@ -14,7 +14,7 @@ from te_conformance.judge.statistically import judge_amax
 from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.spec import DELAYED, Precision, Recipe
 from te_conformance.targets.base import Target
-from te_conformance.workloads.problems import SETTLING_STEPS
+from te_conformance.workloads.problems import WARMUP_STEPS
 
 pytestmark = [pytest.mark.scaling]
 
@@ -84,7 +84,7 @@ def test_fused_modules_record_the_amax_of_each_operand(
 ) -> None:
     problem = case.draw(precision, seed)
     module = target.build(problem.spec, problem.weights)
-    for _ in range(SETTLING_STEPS):
+    for _ in range(WARMUP_STEPS):
         problem.run(target, module, precision.recipe)
     states = target.scaling_state(module)
     exact, ideal = problem.once(

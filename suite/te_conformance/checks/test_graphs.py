@@ -12,7 +12,7 @@ from te_conformance.targets.base import Target
 from te_conformance.targets.te import TeTarget
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data
-from te_conformance.workloads.rig import Rig, Rigs, Trace, numbered
+from te_conformance.workloads.training_stack import StackBuilder, Trace, TrainingStack, numbered
 
 pytestmark = pytest.mark.state
 
@@ -21,22 +21,26 @@ pytestmark = pytest.mark.state
 @pytest.mark.parametrize("microbatches", [1, 2], ids=["one_microbatch", "two_microbatches"])
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_cuda_graphs_equal_eager(
-    target: TeTarget, new_rig: Rigs, precision: Precision, microbatches: int, expect: Expectations
+    target: TeTarget,
+    new_stack: StackBuilder,
+    precision: Precision,
+    microbatches: int,
+    expect: Expectations,
 ) -> None:
-    def step(rig: Rig, index: int) -> Trace:
+    def step(stack: TrainingStack, index: int) -> Trace:
         def forward(x: torch.Tensor) -> torch.Tensor:
             with target.autocast(precision.recipe):
-                return rig.model(x)
+                return stack.model(x)
 
-        return [rig.run(index + i, forward) for i in range(microbatches)][-1] | rig.update()
+        return [stack.run(index + i, forward) for i in range(microbatches)][-1] | stack.update()
 
-    def train(rig: Rig) -> Trace:
-        return numbered({index: step(rig, index) for index in range(4)})
+    def train(stack: TrainingStack) -> Trace:
+        return numbered({index: step(stack, index) for index in range(4)})
 
     assert precision.recipe
-    wanted, rig = train(new_rig()), new_rig()
-    target.graphed(rig.model, rig.batch(0).x, precision.recipe)  # Replaces the model's forward.
-    expect(*all_equal(train(rig), wanted, "a graph replays the kernels that eager mode launches"))
+    wanted, stack = train(new_stack()), new_stack()
+    target.graphed(stack.model, stack.batch(0).x, precision.recipe)  # Replaces the model's forward.
+    expect(*all_equal(train(stack), wanted, "a graph replays the kernels that eager mode launches"))
 
 
 # TE refuses delayed scaling under torch.compile.
@@ -70,7 +74,7 @@ def test_compiled_errs_as_eager_does(
         except RuntimeError as error:
             pytest.skip(f"Inductor cannot run: {str(error).splitlines()[0]}")
     problem = problems.draw(spec, precision.dtype, (256,), Data(input=5, gradient=0.01), seed)
-    eager = problem.settle(target, precision.recipe)
+    eager = problem.run_after_warmup(target, precision.recipe)
     torch.compiler.reset()
     module = target.build(spec, problem.weights)
     module.compile(backend=backend)

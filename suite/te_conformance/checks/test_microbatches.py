@@ -16,7 +16,13 @@ from te_conformance.spec import BF16, CURRENT, DELAYED, OPERANDS, Linear, Precis
 from te_conformance.targets.te import TeTarget
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data, Problem
-from te_conformance.workloads.rig import MAGNITUDES, Rig, Rigs, Trace, numbered
+from te_conformance.workloads.training_stack import (
+    MAGNITUDES,
+    StackBuilder,
+    Trace,
+    TrainingStack,
+    numbered,
+)
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
 
@@ -25,14 +31,14 @@ LINEAR = Linear(96, 64, bias="off")
 
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
 def test_accumulated_gradients_are_the_sum_of_the_separate_ones(
-    new_rig: Rigs, precision: Precision, expect: Expectations
+    new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    separate, total = new_rig(), Trace()
+    separate, total = new_stack(), Trace()
     for index in range(3):
         separate.model.zero_grad()
         separate.run(index)
         total = {name: total.get(name, 0) + g for name, g in separate.gradients().items()}
-    together = new_rig()
+    together = new_stack()
     for index in range(3):
         together.run(index)
     expect(*all_equal(together.gradients(), total, "both add the same tensors in the same order"))
@@ -40,14 +46,14 @@ def test_accumulated_gradients_are_the_sum_of_the_separate_ones(
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_a_later_forward_pass_does_not_reach_an_earlier_backward_pass(
-    new_rig: Rigs, precision: Precision, expect: Expectations
+    new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
     def first_of(forwards: list[int]) -> Trace:
-        rig = new_rig()
-        rig.step(0)
-        batches = [rig.batch(index) for index in forwards]
-        outputs = [rig.forward(batch.x) for batch in batches]
-        return rig.backward(batches[0], outputs[0]) | rig.gradients()
+        stack = new_stack()
+        stack.step(0)
+        batches = [stack.batch(index) for index in forwards]
+        outputs = [stack.forward(batch.x) for batch in batches]
+        return stack.backward(batches[0], outputs[0]) | stack.gradients()
 
     why = "a backward pass uses the operands and scales that its own forward pass saved"
     expect(*all_equal(first_of([2, 6, 3]), first_of([2]), why))
@@ -57,25 +63,31 @@ def test_a_later_forward_pass_does_not_reach_an_earlier_backward_pass(
 @pytest.mark.parametrize("precision", [CURRENT])  # A delayed scale moves between microbatches.
 @pytest.mark.parametrize("schedule", ["in_order", "after_evaluation", "recomputed_forwards_first"])
 def test_cached_weights_equal_freshly_cast_ones(
-    target: TeTarget, new_rig: Rigs, precision: Precision, schedule: str, expect: Expectations
+    target: TeTarget,
+    new_stack: StackBuilder,
+    precision: Precision,
+    schedule: str,
+    expect: Expectations,
 ) -> None:
-    def forward(rig: Rig, first: bool | None, x: Tensor) -> Tensor:
-        parts = partial(rig.through_parts, is_first_microbatch=first)
+    def forward(stack: TrainingStack, first: bool | None, x: Tensor) -> Tensor:
+        parts = partial(stack.through_parts, is_first_microbatch=first)
         with target.autocast(precision.recipe):
             return target.recompute(parts, x, True) if "recomputed" in schedule else parts(x)
 
-    def step(rig: Rig, index: int, flags: list[bool | None]) -> Trace:
+    def step(stack: TrainingStack, index: int, flags: list[bool | None]) -> Trace:
         if schedule == "after_evaluation":
-            rig.evaluate(index, partial(forward, rig, flags[0]))
-        batches = [rig.batch(index + i) for i in range(len(flags))]
-        outputs = (forward(rig, flag, b.x) for flag, b in zip(flags, batches, strict=True))
+            stack.evaluate(index, partial(forward, stack, flags[0]))
+        batches = [stack.batch(index + i) for i in range(len(flags))]
+        outputs = (forward(stack, flag, b.x) for flag, b in zip(flags, batches, strict=True))
         pairs = zip(batches, list(outputs) if "first" in schedule else outputs, strict=True)
-        results = [rig.backward(batch, y) for batch, y in pairs]
-        return {name: torch.stack([r[name] for r in results]) for name in results[0]} | rig.update()
+        results = [stack.backward(batch, y) for batch, y in pairs]
+        return {
+            name: torch.stack([r[name] for r in results]) for name in results[0]
+        } | stack.update()
 
     def train(flags: list[bool | None]) -> Trace:
-        rig = new_rig()
-        return numbered({index: step(rig, index, flags) for index in range(3)})
+        stack = new_stack()
+        return numbered({index: step(stack, index, flags) for index in range(3)})
 
     why = "within a step the weights do not change, so neither does their cast"
     expect(*all_equal(train([True, False, False]), train([None] * 3), why))

@@ -24,7 +24,7 @@ def test_module_is_exact_but_for_rounding(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    expect(*problem.judge(problem.settle(target, precision.recipe), precision))
+    expect(*problem.judge(problem.run_after_warmup(target, precision.recipe), precision))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,9 @@ def test_fp8_linear_multiplies_the_operands_of_its_recipe(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    expect(*judge_each_element(problem, problem.settle(target, precision.recipe), precision))
+    expect(
+        *judge_each_element(problem, problem.run_after_warmup(target, precision.recipe), precision)
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,7 @@ def test_fp8_module_errs_as_ideal_fp8_does(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    expect(*problem.judge(problem.settle(target, precision.recipe), precision))
+    expect(*problem.judge(problem.run_after_warmup(target, precision.recipe), precision))
 
 
 @pytest.mark.parametrize(
@@ -55,5 +57,5 @@ def test_fp8_leaves_a_norm_unquantized(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    got = problem.settle(target, precision.recipe)
+    got = problem.run_after_warmup(target, precision.recipe)
     expect(*problem.judge(got, Precision(precision.dtype)))

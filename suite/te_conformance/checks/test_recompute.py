@@ -7,7 +7,7 @@ from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.spec import CURRENT, DELAYED, Precision
 from te_conformance.targets.te import TeTarget
-from te_conformance.workloads.rig import Rigs
+from te_conformance.workloads.training_stack import StackBuilder
 
 pytestmark = [
     pytest.mark.state,
@@ -21,22 +21,30 @@ WHY = "the second forward pass repeats the first, with the scales that the first
 
 
 def test_recompute_inside_autocast_changes_nothing(
-    target: TeTarget, new_rig: Rigs, precision: Precision, reentrant: bool, expect: Expectations
+    target: TeTarget,
+    new_stack: StackBuilder,
+    precision: Precision,
+    reentrant: bool,
+    expect: Expectations,
 ) -> None:
-    wanted, rig = new_rig().train(STEPS), new_rig()
+    wanted, stack = new_stack().train(STEPS), new_stack()
 
     def forward(x: Tensor) -> Tensor:
         with target.autocast(precision.recipe):
             return target.recompute(
-                rig.model[2:], target.recompute(rig.model[:2], x, reentrant), reentrant
+                stack.model[2:], target.recompute(stack.model[:2], x, reentrant), reentrant
             )
 
-    expect(*all_equal(rig.train(STEPS, forward), wanted, WHY))
+    expect(*all_equal(stack.train(STEPS, forward), wanted, WHY))
 
 
 def test_recompute_around_autocast_changes_nothing(
-    target: TeTarget, new_rig: Rigs, precision: Precision, reentrant: bool, expect: Expectations
+    target: TeTarget,
+    new_stack: StackBuilder,
+    precision: Precision,
+    reentrant: bool,
+    expect: Expectations,
 ) -> None:
-    wanted, rig = new_rig().train(STEPS), new_rig()
-    got = rig.train(STEPS, lambda x: target.recompute(rig.forward, x, reentrant))
+    wanted, stack = new_stack().train(STEPS), new_stack()
+    got = stack.train(STEPS, lambda x: target.recompute(stack.forward, x, reentrant))
     expect(*all_equal(got, wanted, WHY))

@@ -15,7 +15,7 @@ from te_conformance.targets.base import Target
 from te_conformance.targets.te import TeTarget
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data
-from te_conformance.workloads.rig import Rig, Rigs
+from te_conformance.workloads.training_stack import StackBuilder, TrainingStack
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
 
@@ -24,9 +24,9 @@ WHY = "these kernels are deterministic; a difference is a race, stale memory or 
 
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
 def test_training_repeats_from_a_seed(
-    new_rig: Rigs, precision: Precision, expect: Expectations
+    new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    expect(*all_equal(new_rig().train(range(4)), new_rig().train(range(4)), WHY))
+    expect(*all_equal(new_stack().train(range(4)), new_stack().train(range(4)), WHY))
 
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
@@ -60,53 +60,55 @@ def test_a_layer_does_not_read_memory_that_it_never_wrote(
 ) -> None:
     spec = TransformerLayer(128, 256, heads=2, mask="padding_causal")
     problem = problems.draw(spec, precision.dtype, (64, 4), Data(), seed)
-    wanted = problem.settle(target, precision.recipe)["output"]
+    wanted = problem.run_after_warmup(target, precision.recipe)["output"]
     # The allocator hands these blocks out again.
     litter = [torch.full((2**n,), torch.nan, device=target.device) for n in [*range(8, 22)] * 4]
     del litter
-    got = problem.settle(target, precision.recipe)
+    got = problem.run_after_warmup(target, precision.recipe)
     nans = sum(int(tensor.isnan().sum()) for tensor in got.values())
     expect(equal("output", got["output"], wanted, WHY), Measure("NaNs", nans, WHY, high=0))
 
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_memory_and_checkpoints_do_not_grow(
-    target: Target, new_rig: Rigs, precision: Precision, expect: Expectations
+    target: Target, new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    def train_and_evaluate(rig: Rig) -> None:
-        rig.step(0)
-        rig.evaluate(1)
+    def train_and_evaluate(stack: TrainingStack) -> None:
+        stack.step(0)
+        stack.evaluate(1)
 
-    expect(*growth(target, new_rig, train_and_evaluate))
+    expect(*growth(target, new_stack, train_and_evaluate))
 
 
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_memory_and_checkpoints_do_not_grow_under_recompute(
-    target: TeTarget, new_rig: Rigs, precision: Precision, expect: Expectations
+    target: TeTarget, new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    def train_and_evaluate(rig: Rig) -> None:
+    def train_and_evaluate(stack: TrainingStack) -> None:
         def forward(x: Tensor) -> Tensor:
             with target.autocast(precision.recipe):
-                return target.recompute(rig.model, x, reentrant=True)
+                return target.recompute(stack.model, x, reentrant=True)
 
-        rig.step(0, forward)
-        rig.evaluate(1, forward)
+        stack.step(0, forward)
+        stack.evaluate(1, forward)
 
-    expect(*growth(target, new_rig, train_and_evaluate))
+    expect(*growth(target, new_stack, train_and_evaluate))
 
 
-def growth(target: Target, new_rig: Rigs, step: Callable[[Rig], None]) -> list[Measure]:
+def growth(
+    target: Target, new_stack: StackBuilder, step: Callable[[TrainingStack], None]
+) -> list[Measure]:
     def after(steps: int) -> tuple[int, int]:
-        rigs: list[Rig] = []
+        stacks: list[TrainingStack] = []
 
         def run() -> None:
-            rigs.append(new_rig())
+            stacks.append(new_stack())
             for _ in range(steps):
-                step(rigs[0])
+                step(stacks[0])
 
         target.reset()
-        return memory.usage(run, target.device).kept, len(rigs[0].save())
+        return memory.usage(run, target.device).kept, len(stacks[0].save())
 
     after(1)  # Workspaces are created once in a process.
     (memory_early, saved_early), (memory_late, saved_late) = after(3), after(9)

@@ -16,7 +16,7 @@ from te_conformance.targets.base import Target
 from te_conformance.workloads import on_ranks, problems
 from te_conformance.workloads.problems import Data
 from te_conformance.workloads.ranks import WORLD, Ranks
-from te_conformance.workloads.rig import PARTS, Rig
+from te_conformance.workloads.training_stack import PARTS, TrainingStack
 
 pytestmark = [pytest.mark.distributed, pytest.mark.fp8, pytest.mark.uses("Linear")]
 
@@ -39,11 +39,11 @@ def test_every_rank_scales_by_the_largest_amax_of_all(
         *all_equal(second, first, "amax is reduced over all ranks before the scales are updated")
     )
 
-    rig, last = Rig(target, precision, seed), len(PARTS) - 1
+    stack, last = TrainingStack(target, precision, seed), len(PARTS) - 1
     for name, format, field in (("0.input", E4M3, "x"), (f"{last}.gradient", E5M2, "dy")):
         model = scaling.DelayedScale(format, margin=0, length=16, algo="max")
         for indices in zip(*map(on_ranks.batches, range(WORLD)), strict=True):
-            model.observe(max(scaling.amax(getattr(rig.batch(i), field)) for i in indices))
+            model.observe(max(scaling.amax(getattr(stack.batch(i), field)) for i in indices))
         why = "the reduction is a maximum"
         expect(
             equal(f"{name} history", first[f"{name} history"], torch.tensor(model.history), why),

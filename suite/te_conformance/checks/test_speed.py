@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import pytest
 
-from te_conformance.workloads.catalogue import CATALOGUE
-from te_conformance.workloads.timed import Cast, Gemm, Generation, Pass, Step, Workload
+from te_conformance.timing.catalogue import CATALOGUE
+from te_conformance.timing.workloads import Cast, Gemm, Generation, Pass, Step, Workload
 
 pytestmark = [pytest.mark.benchmark, pytest.mark.fp8]
 

@@ -43,7 +43,7 @@ def test_a_training_size_linear_is_right_in_every_tile(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    got = problem.settle(target, precision.recipe)
+    got = problem.run_after_warmup(target, precision.recipe)
     # No kernel for these sizes has a tile under 16 x 16.
     expect(*linear_gemms.judge_each_element(problem, got, precision, stride=16))
 
@@ -55,6 +55,6 @@ def test_a_training_size_nvfp4_linear_errs_as_ideal_nvfp4_does(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = case.draw(precision, seed)
-    got = problem.settle(target, precision.recipe)
+    got = problem.run_after_warmup(target, precision.recipe)
     # Local errors are judged on 16 x 16 samples, which then span a tile of 64 x 64.
     expect(*linear_gemms.judge_statistically(problem, got, precision, stride=4))

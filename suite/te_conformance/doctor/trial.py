@@ -169,7 +169,7 @@ def _try(target: "Target", machine: Machine) -> None:
             target.reset()
             torch.manual_seed(0)
             problem = draw(module, precision.dtype, (64, 2), Data(), seed=0)
-            got = problem.settle(target, precision.recipe)
+            got = problem.run_after_warmup(target, precision.recipe)
             wrong = [measure for measure in problem.judge(got, precision) if not measure.passed]
             if wrong:
                 _say(Finding(subject, "broken", str(wrong[0]), "run `te-conformance run -m fp8`"))

@@ -32,8 +32,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Card:
-    """The little that is kept of a report."""
+class GpuSummary:
+    """The fields of a report that fleet analysis needs."""
 
     node: str
     gpu: str
@@ -50,19 +50,19 @@ class Card:
         return Finding(kind, self.node, self.gpu, detail)
 
 
-def read(root: Path) -> tuple[list[Card], list[Finding]]:
+def read(root: Path) -> tuple[list[GpuSummary], list[Finding]]:
     """The newest report of each GPU, and the folders that hold no readable one."""
     folders = [Path(top) for top, _, names in os.walk(root) if {results.FILE, LOG} & {*names}]
     with ProcessPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
         found = list(pool.map(_read_one, sorted(folders), chunksize=32))
     cards = sorted(
-        (card for card in found if isinstance(card, Card)), key=lambda card: card.started
+        (card for card in found if isinstance(card, GpuSummary)), key=lambda card: card.started
     )
     newest = {(card.node, card.gpu): card for card in cards}
     return list(newest.values()), [finding for finding in found if isinstance(finding, Finding)]
 
 
-def examine(cards: Sequence[Card]) -> list[Finding]:
+def examine(cards: Sequence[GpuSummary]) -> list[Finding]:
     findings = [card.finding(*card.problem) for card in cards if card.problem]
     findings += _other_software(cards)
     for peers in _grouped(cards, lambda card: card.model):
@@ -72,7 +72,9 @@ def examine(cards: Sequence[Card]) -> list[Finding]:
     return findings
 
 
-def missing_or_stale(cards: Sequence[Card], hosts: Iterable[str], age: timedelta) -> list[Finding]:
+def missing_or_stale(
+    cards: Sequence[GpuSummary], hosts: Iterable[str], age: timedelta
+) -> list[Finding]:
     seen, oldest = {_short(card.node) for card in cards}, results.now() - age
     return [
         Finding("missing", host, "", "no report") for host in hosts if _short(host) not in seen
@@ -106,7 +108,7 @@ def _short(host: str) -> str:
     return host.lower() if host.replace(".", "").isdecimal() else host.lower().partition(".")[0]
 
 
-def _read_one(folder: Path) -> Card | Finding:
+def _read_one(folder: Path) -> GpuSummary | Finding:
     if not (folder / results.FILE).exists():
         return Finding("incomplete", folder.parent.name, folder.name, last_words(folder))
     try:
@@ -123,7 +125,7 @@ def _read_one(folder: Path) -> Card | Finding:
     for check in run.checks:
         rates = check.evidence.rates.items()
         slowness |= {f"{check.target} {name}": -math.log(rate) for name, rate in rates if rate > 0}
-    return Card(
+    return GpuSummary(
         node=setting.host,
         gpu=setting.uuid or "cpu",
         started=setting.started,
@@ -140,14 +142,16 @@ def _read_one(folder: Path) -> Card | Finding:
     )
 
 
-def _grouped(cards: Sequence[Card], key: Callable[[Card], Hashable]) -> Iterable[list[Card]]:
+def _grouped(
+    cards: Sequence[GpuSummary], key: Callable[[GpuSummary], Hashable]
+) -> Iterable[list[GpuSummary]]:
     groups = defaultdict(list)
     for card in cards:
         groups[key(card)].append(card)
     return groups.values()
 
 
-def _other_software(cards: Sequence[Card]) -> Iterator[Finding]:
+def _other_software(cards: Sequence[GpuSummary]) -> Iterator[Finding]:
     nodes = dict.fromkeys((card.node, card.software) for card in cards)
     for usual, _ in Counter(software for _, software in nodes).most_common(1):
         for node, software in nodes:
@@ -157,7 +161,7 @@ def _other_software(cards: Sequence[Card]) -> Iterator[Finding]:
                 yield Finding("software", node, "", f"has {has}; most have {most}")
 
 
-def _other_bits(peers: list[Card]) -> Iterator[Finding]:
+def _other_bits(peers: list[GpuSummary]) -> Iterator[Finding]:
     votes: dict[str, Counter[int]] = defaultdict(Counter)
     for card in peers:
         for key, fingerprint in card.fingerprints.items():
@@ -174,7 +178,7 @@ def _other_bits(peers: list[Card]) -> Iterator[Finding]:
             )
 
 
-def _slow(peers: list[Card]) -> Iterator[Finding]:
+def _slow(peers: list[GpuSummary]) -> Iterator[Finding]:
     columns = defaultdict(list)
     for card in peers:
         for key, value in card.slowness.items():
@@ -185,7 +189,7 @@ def _slow(peers: list[Card]) -> Iterator[Finding]:
         if len(values) >= FEWEST_PEERS
     }
 
-    def excess(card: Card) -> dict[str, float]:
+    def excess(card: GpuSummary) -> dict[str, float]:
         return {key: value - usual[key][0] for key, value in card.slowness.items() if key in usual}
 
     overall = [(card, median(over.values())) for card in peers if (over := excess(card))]

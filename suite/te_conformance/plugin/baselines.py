@@ -8,21 +8,21 @@ from typing import Any
 import pytest
 from pytest_benchmark.utils import PercentageRegressionCheck
 
-from te_conformance.judge.timing import changed_stack
-from te_conformance.plugin.session import BENCH
+from te_conformance.plugin.session import CONTEXT
 from te_conformance.plugin.verdict import NOTES
 from te_conformance.report import timings
 from te_conformance.store import baselines, upgrades
 from te_conformance.store.baselines import Entry
 from te_conformance.store.files import BadFile
 from te_conformance.store.timings import TimingResult
-from te_conformance.workloads.catalogue import CATALOGUE
+from te_conformance.timing.catalogue import CATALOGUE
+from te_conformance.timing.verdict import changed_stack
 
 BASELINES = pytest.StashKey["Baselines"]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if BENCH in config.stash:
+    if CONTEXT in config.stash:
         try:
             config.stash[BASELINES] = Baselines(config)
         except BadFile as error:
@@ -33,7 +33,7 @@ def pytest_configure(config: pytest.Config) -> None:
 class Baselines:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
-        self.config, self.machine = config, config.stash[BENCH].machine
+        self.config, self.machine = config, config.stash[CONTEXT].machine
         self.required = "baseline" in option.require
         self.comparing = option.benchmark_compare is True or self.required
         self.saving = option.save_baseline or option.extend_baseline
@@ -169,7 +169,7 @@ class Baselines:
         return [
             (key, entry)
             for key, entry in self.entries.items()
-            if key.partition("/")[0] in self.config.stash[BENCH].targets
+            if key.partition("/")[0] in self.config.stash[CONTEXT].targets
             and key.partition("/")[2] not in existing
         ]
 

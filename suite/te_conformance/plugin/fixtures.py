@@ -10,7 +10,7 @@ import torch
 
 from te_conformance.judge.measure import Expectations
 from te_conformance.machine.description import Machine
-from te_conformance.plugin.session import BENCH
+from te_conformance.plugin.session import CONTEXT
 from te_conformance.store.results import Evidence
 from te_conformance.targets.base import Target
 
@@ -19,7 +19,7 @@ PROGRESS_EVERY_SECONDS = 10
 
 @pytest.fixture
 def target(request: pytest.FixtureRequest) -> Iterator[Target]:
-    chosen = request.config.stash[BENCH].targets[request.param]
+    chosen = request.config.stash[CONTEXT].targets[request.param]
     chosen.reset()
     torch.manual_seed(request.config.option.seed)  # Stochastic rounding draws from it.
     yield chosen
@@ -43,13 +43,13 @@ def evidence() -> Evidence:
 
 @pytest.fixture(scope="session")
 def machine(pytestconfig: pytest.Config) -> Machine:
-    return pytestconfig.stash[BENCH].machine
+    return pytestconfig.stash[CONTEXT].machine
 
 
 @pytest.fixture
 def soak_seconds(pytestconfig: pytest.Config) -> float:
     soaking = sum(
-        "gemm" in target.features for target in pytestconfig.stash[BENCH].targets.values()
+        "gemm" in target.features for target in pytestconfig.stash[CONTEXT].targets.values()
     )
     return pytestconfig.option.soak / soaking
 

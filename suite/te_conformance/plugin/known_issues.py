@@ -10,7 +10,7 @@ from te_conformance.machine.capabilities import dotted, te_is_newer_than_known
 from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS, PACKAGE
 from te_conformance.plugin.selection import DEFINED, is_check, parameters
-from te_conformance.plugin.session import BENCH
+from te_conformance.plugin.session import CONTEXT
 from te_conformance.plugin.verdict import NOTES
 from te_conformance.store import known_issues
 from te_conformance.store.files import BadFile
@@ -20,14 +20,14 @@ SHIPPED = PACKAGE / "known_issues.toml"
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if BENCH not in config.stash:
+    if CONTEXT not in config.stash:
         return
-    bench = config.stash[BENCH]
-    te = bench.machine.te.version if "te" in bench.targets else None
-    gpu = bench.machine.gpu
+    context = config.stash[CONTEXT]
+    te = context.machine.te.version if "te" in context.targets else None
+    gpu = context.machine.gpu
     versions = {
         "te": te,
-        "torch": bench.machine.torch,
+        "torch": context.machine.torch,
         "capability": dotted(gpu.capability) if gpu else None,
     }
     try:
@@ -35,11 +35,11 @@ def pytest_configure(config: pytest.Config) -> None:
             issue: path
             for path in (*config.option.known_issues, SHIPPED)
             for issue in known_issues.load(path)
-            if issue.applies(versions) and not (issue.in_kernels and bench.machine.te.simulated)
+            if issue.applies(versions) and not (issue.in_kernels and context.machine.te.simulated)
         }
     except BadFile as error:
         raise pytest.UsageError(f"unusable known-issues file {error}") from error
-    config.pluginmanager.register(KnownIssues(issues, bench.machine))
+    config.pluginmanager.register(KnownIssues(issues, context.machine))
 
 
 class KnownIssues:

@@ -12,7 +12,7 @@ from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.plugin.options import SUBJECTS
 from te_conformance.plugin.safety import REPEATED
 from te_conformance.plugin.selection import is_check, parameters
-from te_conformance.plugin.session import BENCH
+from te_conformance.plugin.session import CONTEXT
 from te_conformance.store.results import Check, Evidence, Measured, Outcome
 
 KINDS = [*SUBJECTS, "benchmark"]
@@ -50,7 +50,7 @@ def check_in(report: pytest.TestReport) -> Check | None:
 
 def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Check:
     markers = {marker.name for marker in item.iter_markers()}
-    target = item.config.stash[BENCH].targets[str(parameters(item)["target"])]
+    target = item.config.stash[CONTEXT].targets[str(parameters(item)["target"])]
     fixtures = getattr(item, "funcargs", None) or {}
     name, _, rest = _split(item.name)
     outcome: Outcome = report.outcome

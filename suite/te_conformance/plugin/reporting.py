@@ -8,7 +8,7 @@ import pytest
 
 from te_conformance import __version__
 from te_conformance.plugin.records import check_in
-from te_conformance.plugin.session import BENCH
+from te_conformance.plugin.session import CONTEXT
 from te_conformance.plugin.verdict import NOTES, VERDICT
 from te_conformance.report import pages
 from te_conformance.store import results
@@ -27,7 +27,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 class Report:
     def __init__(self, config: pytest.Config, folder: Path) -> None:
-        machine, self.folder = config.stash[BENCH].machine, folder.resolve()
+        machine, self.folder = config.stash[CONTEXT].machine, folder.resolve()
         self.setting = Setting(
             started=results.now(),
             suite=__version__,

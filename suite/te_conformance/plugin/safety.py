@@ -10,7 +10,7 @@ import torch
 
 from te_conformance.machine import detection
 from te_conformance.plugin.selection import is_check
-from te_conformance.plugin.session import BENCH
+from te_conformance.plugin.session import CONTEXT
 
 REPEATED = pytest.StashKey[bool]()
 """Whether a failed check failed again."""
@@ -21,7 +21,7 @@ NOT_REPEATED = {"timed", "soak_seconds", "trained", "ranks"}
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if BENCH in config.stash:
+    if CONTEXT in config.stash:
         config.pluginmanager.register(Safety(config))
 
 
@@ -29,7 +29,7 @@ class Safety:
     def __init__(self, config: pytest.Config) -> None:
         assert sys.__stderr__
         self.stderr = os.dup(sys.__stderr__.fileno())  # pytest will capture the original.
-        self.option, self.on_gpu = config.option, config.stash[BENCH].machine.gpu is not None
+        self.option, self.on_gpu = config.option, config.stash[CONTEXT].machine.gpu is not None
         self.repeats = 0
 
     def pytest_unconfigure(self) -> None:

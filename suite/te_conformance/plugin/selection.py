@@ -11,7 +11,7 @@ import torch
 from te_conformance.machine.capabilities import skip_reason
 from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS
-from te_conformance.plugin.session import BENCH, Bench
+from te_conformance.plugin.session import CONTEXT, RunContext
 from te_conformance.spec import ModuleSpec, Precision, Recipe
 
 DEFINED = pytest.StashKey[list[pytest.Item]]()
@@ -33,7 +33,7 @@ def pytest_make_parametrize_id(val: object) -> str | None:
 @pytest.hookimpl(tryfirst=True)  # So that every id starts with the target.
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "target" in metafunc.fixturenames and is_check(metafunc.definition):
-        metafunc.parametrize("target", list(metafunc.config.stash[BENCH].targets), indirect=True)
+        metafunc.parametrize("target", list(metafunc.config.stash[CONTEXT].targets), indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -43,7 +43,7 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
     checks = [node for node in report.result if isinstance(node, pytest.Item) and is_check(node)]
     if checks:
         config.stash.setdefault(DEFINED, []).extend(checks)
-        admitted = [c for c in checks if _admit(c, config.stash[BENCH], config.option.level)]
+        admitted = [c for c in checks if _admit(c, config.stash[CONTEXT], config.option.level)]
         report.result = _targets_together(admitted)
     return report
 
@@ -57,8 +57,8 @@ def _targets_together(checks: list[pytest.Item]) -> list[pytest.Item]:
     return [check for on_targets in cases.values() for check in on_targets]
 
 
-def _admit(item: pytest.Item, bench: Bench, level: str) -> bool:
-    target = bench.targets[str(parameters(item)["target"])]
+def _admit(item: pytest.Item, context: RunContext, level: str) -> bool:
+    target = context.targets[str(parameters(item)["target"])]
     if target.name == "te":
         item.add_marker("te")
     for value in parameters(item).values():
@@ -66,20 +66,20 @@ def _admit(item: pytest.Item, bench: Bench, level: str) -> bool:
             item.add_marker(marker)
 
     sized_for_gpus = any(marker.args[0] == "cuda" for marker in item.iter_markers("only_on"))
-    if sized_for_gpus or (target.name == "te" and not bench.machine.te.simulated):
+    if sized_for_gpus or (target.name == "te" and not context.machine.te.simulated):
         item.add_marker("gpu")
 
     markers = {marker.name for marker in item.iter_markers()}
     if "full" in markers and level != "full":
         return False
-    if not all(_is_on(bench.machine, *m.args, **m.kwargs) for m in item.iter_markers("only_on")):
+    if not all(_is_on(context.machine, *m.args, **m.kwargs) for m in item.iter_markers("only_on")):
         return False
     lacking = {name for uses in item.iter_markers("uses") for name in uses.args} - target.features
     if target.name != "te" and (lacking or "te" in markers):
         return False
     # What the subject cannot do is worth a line in the verdict.
     reason = f"this TE lacks {', '.join(sorted(lacking))}" if lacking else None
-    if reason := skip_reason(bench.machine, markers) or reason:
+    if reason := skip_reason(context.machine, markers) or reason:
         item.add_marker(pytest.mark.skip(reason=reason))
     return True
 

@@ -24,14 +24,14 @@ EXAMPLES = {"quick": 25, "full": 250}
 
 
 @dataclass(frozen=True)
-class Bench:
+class RunContext:
     """The machine and the targets under test."""
 
     machine: Machine
     targets: dict[str, Target]
 
 
-BENCH = pytest.StashKey[Bench]()
+CONTEXT = pytest.StashKey[RunContext]()
 """Absent when pytest runs only the suite's own tests."""
 
 
@@ -52,13 +52,15 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(problem)
     wanted = config.option.target or registry.TARGETS
     names = [name for name in wanted if not registry.why_unavailable(name, machine)]
-    config.stash[BENCH] = Bench(machine, {name: registry.create(name, machine) for name in names})
+    config.stash[CONTEXT] = RunContext(
+        machine, {name: registry.create(name, machine) for name in names}
+    )
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    if BENCH not in config.stash:
+    if CONTEXT not in config.stash:
         return []
-    machine, targets = config.stash[BENCH].machine, config.stash[BENCH].targets
+    machine, targets = config.stash[CONTEXT].machine, config.stash[CONTEXT].targets
     capability = capabilities.dotted(machine.gpu.capability) if machine.gpu else "none"
     simulated = " (TE is simulated: its Python runs, its kernels do not)" * machine.te.simulated
     return [

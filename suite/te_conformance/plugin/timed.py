@@ -11,16 +11,16 @@ from typing import Any
 import pytest
 import torch
 
-from te_conformance.judge import timing
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.plugin.baselines import BASELINES
-from te_conformance.plugin.session import BENCH
+from te_conformance.plugin.session import CONTEXT
 from te_conformance.store.baselines import Entry, Run
 from te_conformance.store.results import Evidence
 from te_conformance.store.timings import TimingResult
 from te_conformance.targets.base import Target
-from te_conformance.workloads.measuring import Measurement, measure, run_once
-from te_conformance.workloads.timed import Workload
+from te_conformance.timing import verdict as timing
+from te_conformance.timing.measuring import Measurement, measure, run_once
+from te_conformance.timing.workloads import Workload
 
 FRESH_PROCESS_SECONDS = 600
 # The peak comes from the highest clock that NVML reports, which is rounded.
@@ -64,7 +64,7 @@ def timed(
     evidence: Evidence,
 ) -> Callable[[Workload], None]:
     config = request.config
-    machine, baselines = config.stash[BENCH].machine, config.stash[BASELINES]
+    machine, baselines = config.stash[CONTEXT].machine, config.stash[BASELINES]
 
     def run(workload: Workload) -> None:
         __tracebackhide__ = True

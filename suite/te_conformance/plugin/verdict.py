@@ -9,7 +9,7 @@ import pytest
 from te_conformance.machine.capabilities import WHY_NOT
 from te_conformance.plugin.records import KINDS, check_in
 from te_conformance.plugin.selection import is_check
-from te_conformance.plugin.session import BENCH
+from te_conformance.plugin.session import CONTEXT
 from te_conformance.report.causes import cause_of
 from te_conformance.store.results import Check, Ending
 from te_conformance.targets.registry import why_unavailable
@@ -28,7 +28,7 @@ _STATUS: dict[int, Any] = {
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[NOTES] = []
     is_worker = hasattr(config, "workerinput")
-    if BENCH in config.stash and not (
+    if CONTEXT in config.stash and not (
         config.option.collectonly or config.option.setuponly or is_worker
     ):
         config.stash[VERDICT] = Verdict(config)
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class Verdict:
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.bench = config, config.stash[BENCH]
+        self.config, self.context = config, config.stash[CONTEXT]
         self.checks: dict[str, Check] = {}
         self.deselected = 0
         self.ending = Ending()
@@ -53,7 +53,7 @@ class Verdict:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus == pytest.ExitCode.OK and not self._ran():
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-        status, machine = _STATUS.get(session.exitstatus, "incomplete"), self.bench.machine
+        status, machine = _STATUS.get(session.exitstatus, "incomplete"), self.context.machine
         simulated = " with simulated TE" * machine.te.simulated
         lines = [
             f"{status.upper()} on {machine.device}{simulated}, level {self.config.option.level}",
@@ -78,7 +78,7 @@ class Verdict:
 
     def _tested(self) -> list[str]:
         lines = []
-        for target in self.bench.targets:
+        for target in self.context.targets:
             ran = [check for check in self._ran() if check.target == target]
             outcomes, kinds = Counter(c.outcome for c in ran), Counter(c.kind for c in ran)
             by_kind = ", ".join(f"{kinds[kind]} {kind}" for kind in KINDS if kinds[kind])
@@ -88,13 +88,13 @@ class Verdict:
             if emulated := sorted({recipe for check in ran for recipe in check.emulated}):
                 lines.append(f"  emulated, for lack of a kernel: {', '.join(emulated)}")
             lines += dict.fromkeys(f"  {note}" for check in ran for note in check.evidence.notes)
-        wanted = self.bench.machine.torchao and not self.config.option.target
-        if wanted and (why := why_unavailable("torchao", self.bench.machine)):
+        wanted = self.context.machine.torchao and not self.config.option.target
+        if wanted and (why := why_unavailable("torchao", self.context.machine)):
             lines.append(f"target torchao: not tested ({why})")
         return lines
 
     def _not_tested(self) -> list[str]:
-        machine, ran = self.bench.machine, self._ran()
+        machine, ran = self.context.machine, self._ran()
         on_te = [check for check in ran if check.target == "te"]
         if not on_te:
             te = f"not tested ({WHY_NOT['te'](machine) or 'none of its checks ran'})"

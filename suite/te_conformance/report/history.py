@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
-from te_conformance.judge import timing
 from te_conformance.store import upgrades
 from te_conformance.store.baselines import SUITE
 from te_conformance.store.results import Check, Results, Setting
 from te_conformance.store.timings import TimingResult
+from te_conformance.timing import verdict as timing
 
 # Healthy errors are the same from night to night at one seed, and move less than this across seeds.
 ERROR_GROWTH = 0.25

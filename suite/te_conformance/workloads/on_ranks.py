@@ -11,7 +11,7 @@ from te_conformance.targets.base import Target
 from te_conformance.targets.te import TeTarget
 from te_conformance.workloads.problems import Problem
 from te_conformance.workloads.ranks import WORLD
-from te_conformance.workloads.rig import Rig, Rigs, Trace
+from te_conformance.workloads.training_stack import StackBuilder, Trace, TrainingStack
 
 STEPS = 4
 
@@ -22,41 +22,41 @@ def batches(rank: int) -> range:
 
 
 def train(target: Target, rank: int, precision: Precision, seed: int) -> Trace:
-    rig = Rig(target, precision, seed)
+    stack = TrainingStack(target, precision, seed)
     for index in batches(rank):
-        rig.run(index)
-    return rig.scales()
+        stack.run(index)
+    return stack.scales()
 
 
 def gradients(target: Target, rank: int, precision: Precision, seed: int, ddp: bool) -> Trace:
-    rig = Rig(target, precision, seed)
-    model = DistributedDataParallel(rig.model) if ddp else rig.model
+    stack = TrainingStack(target, precision, seed)
+    model = DistributedDataParallel(stack.model) if ddp else stack.model
 
     def forward(x: Tensor) -> Tensor:
         with target.autocast(precision.recipe):
             return model(x)
 
     for index in batches(rank):
-        rig.model.zero_grad()
-        rig.run(index, forward)
-    return rig.gradients()
+        stack.model.zero_grad()
+        stack.run(index, forward)
+    return stack.gradients()
 
 
 def resume(target: Target, rank: int, precision: Precision, seed: int, interrupt: bool) -> Trace:
     """Weights stay alike on all ranks, which all load what rank 0 saved."""
-    new_rig = Rigs(target, precision, seed)
-    rig = new_rig()
+    new_stack = StackBuilder(target, precision, seed)
+    stack = new_stack()
     for index in batches(rank)[:2]:
-        rig.run(index)
-        for parameter in rig.model.parameters():
+        stack.run(index)
+        for parameter in stack.model.parameters():
             distributed.all_reduce(parameter.grad)
-        rig.update()
+        stack.update()
     if interrupt:
-        saved = [rig.save()]
+        saved = [stack.save()]
         distributed.broadcast_object_list(saved)
-        rig = new_rig()
-        rig.load(saved[0])
-    return rig.train(batches(rank)[2:])
+        stack = new_stack()
+        stack.load(saved[0])
+    return stack.train(batches(rank)[2:])
 
 
 def sharded_linear(

@@ -25,7 +25,7 @@ from te_conformance.spec import (
 )
 from te_conformance.targets.base import Target
 
-SETTLING_STEPS = 4
+WARMUP_STEPS = 4
 
 T = TypeVar("T")
 Results = dict[str, Tensor]
@@ -82,12 +82,12 @@ class Problem:
         parameters = {name: p for name, p in module.named_parameters() if p.numel()}
         return self._results(y, {"input": x} | parameters, Tensor.detach)
 
-    def settle(self, target: Target, recipe: Recipe | None) -> Results:
+    def run_after_warmup(self, target: Target, recipe: Recipe | None) -> Results:
         """A step on a new module, once delayed scales have adapted to this batch."""
         module = target.build(self.spec, self.weights)
         if recipe and recipe.scaling == "delayed":
             # A GEMM sees sound operands only after the scales upstream of it are right.
-            for _ in range(1 if isinstance(self.spec, Linear) else SETTLING_STEPS):
+            for _ in range(1 if isinstance(self.spec, Linear) else WARMUP_STEPS):
                 self.run_on_device(target, module, recipe)
         return self.run(target, module, recipe)
 

@@ -67,7 +67,7 @@ class Soak:
 
 
 @dataclass(frozen=True)
-class _Known:
+class KnownProduct:
     formats: str
     gemm: Callable[[], Tensor]
     answer: Tensor
@@ -91,7 +91,7 @@ def soak(target: Target, seconds: float, seed: int, progress: Callable[[str], No
     return result
 
 
-def _round(calls: list[_Known], result: Soak, started: float, device: torch.device) -> None:
+def _round(calls: list[KnownProduct], result: Soak, started: float, device: torch.device) -> None:
     begin = _now(device)
     outputs = [known.gemm() for known in calls]
     computed = _now(device)
@@ -114,7 +114,7 @@ def _now(device: torch.device) -> float:
     return time.monotonic()
 
 
-def _describe(output: Tensor, known: _Known, seconds: float, call: int) -> Corruption:
+def _describe(output: Tensor, known: KnownProduct, seconds: float, call: int) -> Corruption:
     got, wanted = output.view(torch.int32), known.answer.view(torch.int32)
     places = (got != wanted).nonzero()
     row, column = places[0].tolist()
@@ -124,7 +124,7 @@ def _describe(output: Tensor, known: _Known, seconds: float, call: int) -> Corru
 
 def _known_products(
     target: Target, side: int, depth: int, generator: torch.Generator
-) -> Iterator[_Known]:
+) -> Iterator[KnownProduct]:
     def draw(format: Format) -> Tensor:
         def integers(bounds: tuple[int, int], *shape: int) -> Tensor:
             return torch.empty(shape, device=target.device).random_(*bounds, generator=generator)
@@ -136,4 +136,4 @@ def _known_products(
     for format, _ in product(_SIGNIFICANDS, range(2)):
         a, b = draw(format), draw("E4M3")
         # FP32 and TF32 hold these operands exactly, and use other hardware than FP8 does.
-        yield _Known(f"{format} x E4M3", target.gemm(a, b, (format, "E4M3")), a @ b.T + 0.0)
+        yield KnownProduct(f"{format} x E4M3", target.gemm(a, b, (format, "E4M3")), a @ b.T + 0.0)

@@ -10,7 +10,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from te_conformance.machine.timer import Rounds
 from te_conformance.spec import (
     Format,
     LayerNormLinear,
@@ -21,6 +20,7 @@ from te_conformance.spec import (
     Precision,
 )
 from te_conformance.targets.base import Target
+from te_conformance.timing.timer import Rounds
 from te_conformance.workloads import gpt, sequences
 from te_conformance.workloads.training import GENERATED, GIVEN, Trainer
 

@@ -30,7 +30,7 @@ def with_split_k(precision, parts, seed):
     total = torch.zeros((), dtype=torch.bfloat16)
     for x_part, dy_part in zip(x.chunk(parts), dy.chunk(parts), strict=True):
         total = total + (dy_part.T @ x_part).bfloat16()
-    got = problem.settle(TARGET, precision.recipe) | {"grad(weight)": total}
+    got = problem.run_after_warmup(TARGET, precision.recipe) | {"grad(weight)": total}
     judged = judge_each_element(problem, got, precision) if precision.recipe else None
     measures = judged or problem.judge(got, precision)
     return [measure for measure in measures if "grad(weight)" in measure.subject]
@@ -50,7 +50,7 @@ def test_a_running_sum_in_bf16_still_fails(precision):
 
 def test_an_fp32_bias_gradient_may_come_from_a_tf32_gemm():
     problem = CASES["plain"].draw(FP32, seed=0)
-    got = problem.settle(TARGET, None)
+    got = problem.run_after_warmup(TARGET, None)
 
     def summed_with(mantissa_bits):
         total = truncate(problem.dy.double(), mantissa_bits).sum((0, 1)).float()

@@ -43,7 +43,7 @@ subprocess.run = no_child
 
 def taking(ms, host=None):
     return f"""
-from te_conformance.machine import timer
+from te_conformance.timing import timer
 timer.measure = lambda *args: timer.Timing([{ms} / 1000] * 20, {host})
 """
 
@@ -142,7 +142,8 @@ def test_a_kernel_that_does_nothing_fails_and_is_not_saved(baseline, run):
 def test_a_rate_beyond_the_peak_fails(tmp_path):
     on_an_h100 = (
         "import machines; machines.pretend('H100')\n"
-        "from te_conformance.machine import telemetry, timer\n"
+        "from te_conformance.machine import telemetry\n"
+        "from te_conformance.timing import timer\n"
         "telemetry.Card.max_sm_clock_mhz = lambda card: 1980\n"
         "timer.by_triton = lambda call: None\n"
     )
@@ -191,7 +192,7 @@ def test_what_an_upgrade_added_or_retired_is_a_notice(baseline, run):
 
 
 def test_a_raised_version_is_a_notice_but_something_must_be_judged(baseline, run):
-    raised = "from te_conformance.workloads.timed import Gemm; Gemm.version = 2"
+    raised = "from te_conformance.timing.workloads import Gemm; Gemm.version = 2"
     done = run("--require=baseline", plugin=raised)
     assert (done.count("failures"), "notice: newer than the baseline" in done.output) == (0, True)
     assert "no baseline for" not in done.output

@@ -20,7 +20,10 @@ from te_conformance.workloads import sequences
 def judged(request):
     """The measures that fail when a healthy FP8 result is passed through `spoil`."""
     problem, target = request.param.draw(CURRENT, seed=0), TorchTarget(torch.device("cpu"))
-    got, bf16 = problem.settle(target, CURRENT.recipe), problem.settle(target, None)
+    got, bf16 = (
+        problem.run_after_warmup(target, CURRENT.recipe),
+        problem.run_after_warmup(target, None),
+    )
     references = problem.solve(Exact()), problem.solve(Ideal(CURRENT))
 
     def missed(name, spoil):

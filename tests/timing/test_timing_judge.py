@@ -7,8 +7,8 @@ import pytest
 
 import simulated_timings as simulated
 from simulated_timings import STEP_SPREADS, entry
-from te_conformance.judge import timing
 from te_conformance.store.baselines import Run
+from te_conformance.timing import verdict as timing
 
 
 @pytest.mark.parametrize("spread", STEP_SPREADS)

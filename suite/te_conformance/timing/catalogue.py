@@ -17,8 +17,8 @@ from te_conformance.spec import (
     TransformerLayer,
 )
 from te_conformance.store.timings import STEP, SWEEP, UNFUSED
+from te_conformance.timing.workloads import Cast, Gemm, Generation, Pass, Step, Workload
 from te_conformance.workloads import gpt
-from te_conformance.workloads.timed import Cast, Gemm, Generation, Pass, Step, Workload
 
 
 @dataclass(frozen=True)

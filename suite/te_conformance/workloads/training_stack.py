@@ -38,7 +38,7 @@ class Batch:
     dy: Tensor
 
 
-class Rig:
+class TrainingStack:
     def __init__(self, target: Target, precision: Precision, seed: int, **options: Any) -> None:
         """The parts that the target does not offer are left out. `options` go to its `build`."""
         self.target, self.precision, self.seed = target, precision, seed
@@ -126,15 +126,15 @@ class Rig:
         self.target.restore(self.model, state)
 
 
-class Rigs:
-    """Builds identical rigs, one after the other: TE's global state allows one at a time."""
+class StackBuilder:
+    """Builds identical stacks, one after the other: TE's global state allows one at a time."""
 
     def __init__(self, target: Target, precision: Precision, seed: int) -> None:
         self.target, self.precision, self.seed = target, precision, seed
 
-    def __call__(self, **options: Any) -> Rig:
+    def __call__(self, **options: Any) -> TrainingStack:
         self.target.reset()
-        return Rig(self.target, self.precision, self.seed, **options)
+        return TrainingStack(self.target, self.precision, self.seed, **options)
 
 
 def numbered(traces: dict[int, Trace]) -> Trace:

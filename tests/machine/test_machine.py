@@ -10,11 +10,12 @@ import torch
 
 import fake_nvml
 from machines import MACHINES
-from te_conformance.judge.timing import HOST_SHARE
-from te_conformance.machine import detection, memory, timer
-from te_conformance.machine.peaks import dense_peak
+from te_conformance.machine import detection, memory
 from te_conformance.machine.telemetry import Card, watching
 from te_conformance.targets import te
+from te_conformance.timing import timer
+from te_conformance.timing.peaks import dense_peak
+from te_conformance.timing.verdict import HOST_SHARE
 
 
 @pytest.fixture

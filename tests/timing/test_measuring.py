@@ -9,8 +9,9 @@ import torch
 from machines import NO_DRIVER
 from te_conformance.spec import BF16, FP32
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads import gpt, measuring
-from te_conformance.workloads.timed import Job, Step, Workload
+from te_conformance.timing import measuring
+from te_conformance.timing.workloads import Job, Step, Workload
+from te_conformance.workloads import gpt
 
 CPU = TorchTarget(torch.device("cpu"))
 TINY = replace(gpt.SMALL, layers=1, batch=1)

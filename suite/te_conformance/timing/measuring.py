@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from te_conformance import __version__
-from te_conformance.judge import timing as judge
-from te_conformance.machine import memory, timer
+from te_conformance.machine import memory
 from te_conformance.machine.description import Machine
-from te_conformance.machine.peaks import dense_peak
 from te_conformance.machine.telemetry import Card, watching
 from te_conformance.nodes.launch import NEIGHBOURS
 from te_conformance.store.baselines import SUITE, Conditions, Entry, Run
 from te_conformance.store.timings import TimingResult
 from te_conformance.targets.base import Target
-from te_conformance.workloads.timed import Workload
+from te_conformance.timing import timer, verdict
+from te_conformance.timing.peaks import dense_peak
+from te_conformance.timing.workloads import Workload
 
 # More than the libraries' workspaces, and little enough to leave a small GPU room for any workload.
 LEFTOVER_BYTES = 256 * 2**20
@@ -89,8 +89,8 @@ def measure(
         precision=str(workload.precision),
         entry=entry,
         emulated=getattr(workload.precision.recipe, "scaling", None) in target.emulated,
-        spread=judge.spread(run),
-        host_bound=judge.is_host_bound(run),
+        spread=verdict.spread(run),
+        host_bound=verdict.is_host_bound(run),
         rate=rate,
         unit=workload.unit,
         share_of_peak=rate * 1e12 / peak if rate and peak else None,
@@ -125,5 +125,5 @@ def _as_in_a_new_process(target: Target) -> Iterator[None]:
 
 
 def _crowded_host(run: Run) -> str | None:
-    crowded = os.environ.get(NEIGHBOURS, "0") != "0" and judge.is_host_bound(run)
+    crowded = os.environ.get(NEIGHBOURS, "0") != "0" and verdict.is_host_bound(run)
     return "it is bound by a host that other runs were using" if crowded else None
