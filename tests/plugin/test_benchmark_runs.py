@@ -29,15 +29,14 @@ from te_conformance.store import upgrades
 upgrades.ADDED_WORKLOADS["*/gemm_fprop_*delayed*"] = upgrades.RETIRED_WORKLOADS["*/old-*"] = "0.2.0"
 """
 EXCLUSIVE = """
-import dataclasses, subprocess, machines
+import dataclasses, machines
+from te_conformance import processes
 gpu = dataclasses.replace(machines.H100.gpu, exclusive=True)
 machines.MACHINES["exclusive"] = dataclasses.replace(machines.H100, gpu=gpu)
 machines.pretend("exclusive")
-run = subprocess.run
-def no_child(command, *args, **options):
-    assert "--remeasure-into" not in str(command), "a child cannot open the card"
-    return run(command, *args, **options)
-subprocess.run = no_child
+def no_child(*args):
+    raise AssertionError("a child cannot open the card")
+processes.start = no_child
 """
 
 

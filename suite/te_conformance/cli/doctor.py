@@ -4,15 +4,14 @@ import argparse
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
+from te_conformance import processes
 from te_conformance.cli.values import duration
 from te_conformance.doctor import trial
 from te_conformance.doctor.findings import Finding
@@ -68,20 +67,15 @@ def examine(timeout: float) -> list[Finding]:
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
     ):
         command = [sys.executable, "-m", trial.__name__]
-        env = dict(os.environ)
-        if not os.access(os.path.expanduser("~"), os.W_OK):
-            env.setdefault("TRITON_CACHE_DIR", scratch)
-        child = subprocess.Popen(
-            command, stdout=output, stderr=output, env=env, start_new_session=True
-        )
+        cache = {"TRITON_CACHE_DIR": os.getenv("TRITON_CACHE_DIR", scratch)}
+        home_is_writable = os.access(os.path.expanduser("~"), os.W_OK)
+        child = processes.start(command, output, {} if home_is_writable else cache)
         try:
             _wait(child, output, timeout)
         finally:
             status = child.poll()
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-        output.seek(0)
-        lines = output.read().decode(errors="replace").splitlines()
+            processes.kill([child])
+        lines = processes.written_to(output).splitlines()
     events = [
         json.loads(line.removeprefix(trial.MARK)) for line in lines if line.startswith(trial.MARK)
     ]
@@ -101,12 +95,10 @@ def examine(timeout: float) -> list[Finding]:
     return findings
 
 
-def _wait(child: subprocess.Popen[bytes], output: IO[bytes], timeout: float) -> None:
+def _wait(child: processes.Child, output: IO[bytes], timeout: float) -> None:
     """The limit is for each step: several of them compile, and their sum is no hang."""
     steps, deadline = 0, time.monotonic() + timeout
     while child.poll() is None and time.monotonic() < deadline:
         time.sleep(0.1)
-        # pread leaves alone the file offset, which the child shares.
-        written = os.pread(output.fileno(), os.fstat(output.fileno()).st_size, 0)
-        if (seen := written.count(trial.MARK.encode())) > steps:
+        if (seen := processes.written_to(output).count(trial.MARK)) > steps:
             steps, deadline = seen, time.monotonic() + timeout

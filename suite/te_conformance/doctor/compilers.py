@@ -2,9 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import sysconfig
 import tempfile
+from pathlib import Path
+
+from te_conformance import processes
+
+COMPILE_SECONDS = 120
 
 
 def try_c() -> str:
@@ -15,15 +19,12 @@ def try_c() -> str:
     # Not the default scheme: Debian's names a folder under /usr/local.
     headers = sysconfig.get_path("include", "posix_prefix")
     with tempfile.TemporaryDirectory() as folder:
-        built = subprocess.run(
-            [compiler, "-xc", "-", "-shared", "-fPIC", f"-I{headers}", "-o", f"{folder}/trial.so"],
-            input="#include <Python.h>\n",
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-    if built.returncode:
-        raise RuntimeError(f"the C compiler failed: {compiler}: {built.stderr.strip()}")
+        source = Path(folder, "trial.c")
+        source.write_text("#include <Python.h>\n")
+        options = ["-shared", "-fPIC", f"-I{headers}", "-o", f"{folder}/trial.so"]
+        built = processes.run([compiler, str(source), *options], COMPILE_SECONDS)
+    if built.status != 0:
+        raise RuntimeError(f"the C compiler failed: {compiler}: {built.output.strip()}")
     return f"{compiler}, with Python's headers"
 
 

@@ -1,7 +1,5 @@
 """The `timed` fixture: measures a workload, hands the samples to pytest-benchmark, and judges."""
 
-import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -11,6 +9,7 @@ from typing import Any
 import pytest
 import torch
 
+from te_conformance import processes
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.session import CONTEXT
@@ -162,14 +161,11 @@ def _in_a_fresh_process(item: pytest.Item, target: Target) -> Run:
             *(["--cpu"] * option.cpu + ["--noconftest"] * option.noconftest),
             f"--remeasure-into={into}",
         ]
-        environment = os.environ | {"PYTEST_ADDOPTS": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-        try:
-            child = subprocess.run(
-                command, env=environment, capture_output=True, timeout=FRESH_PROCESS_SECONDS
-            )
-        except subprocess.TimeoutExpired as error:
-            raise timing.CannotTell("a fresh process did not finish") from error
+        environment = processes.same_imports() | {"PYTEST_ADDOPTS": ""}
+        child = processes.run(command, FRESH_PROCESS_SECONDS, environment)
+        if child.status is None:
+            raise timing.CannotTell("a fresh process did not finish")
         if not into.exists():
-            print((child.stdout + child.stderr).decode(errors="replace"))
-            raise timing.CannotTell(f"a fresh process ended with status {child.returncode}")
+            print(child.output)
+            raise timing.CannotTell(f"a fresh process ended with status {child.status}")
         return _undisturbed(TimingResult.model_validate_json(into.read_text()))

@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -18,6 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed
 
+from te_conformance import processes
 from te_conformance.targets.registry import TARGETS
 
 WORLD = 2
@@ -37,7 +37,7 @@ class Ranks:
 
     def __init__(self, device: str, imports: Sequence[str] = (), first_gpu: int = 0) -> None:
         self.device, self.imports, self.first_gpu = device, imports, first_gpu
-        self.processes: dict[Connection, subprocess.Popen[bytes]] = {}
+        self.processes: dict[Connection, processes.Child] = {}
 
     def run(
         self, work: Work, target: str, *args: object, timeout: float = TIMEOUT_SECONDS
@@ -54,10 +54,8 @@ class Ranks:
             raise
 
     def close(self) -> None:
-        for connection, process in self.processes.items():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        processes.kill(self.processes.values())
+        for connection in self.processes:
             connection.close()
         if self.processes:
             self.folder.cleanup()
@@ -65,22 +63,15 @@ class Ranks:
 
     def _start(self) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="te-conformance-ranks-")
-        environment = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-        environment |= os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        interface = {"GLOO_SOCKET_IFNAME": os.getenv("GLOO_SOCKET_IFNAME", "lo")}
+        environment = processes.same_imports() | (interface if sys.platform == "linux" else {})
         for rank in range(WORLD):
             ours, theirs = Pipe()
             device = f"cuda:{self.first_gpu + rank}" if self.device == "cuda" else self.device
             arguments = [str(rank), str(theirs.fileno()), device, self.folder.name]
             with theirs, self._log(rank).open("wb") as log:
-                self.processes[ours] = subprocess.Popen(
-                    [sys.executable, "-m", __name__, *arguments, *self.imports],
-                    env=environment,
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+                command = [sys.executable, "-m", __name__, *arguments, *self.imports]
+                self.processes[ours] = processes.start(command, log, environment, [theirs.fileno()])
 
     def _collect(self, deadline: float, timeout: float) -> list[dict[str, Tensor]]:
         waiting = {connection: rank for rank, connection in enumerate(self.processes)}
