@@ -1,4 +1,4 @@
-"""Starts, limits and ends child processes. Each has a process group, so its own children end too."""
+"""Starts, limits and ends child processes. Killing one kills its whole process group."""
 
 import os
 import signal

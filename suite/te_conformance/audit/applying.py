@@ -60,6 +60,6 @@ def check(found: Mapping[str, Layer], precisions: Mapping[str, PrecisionName]) -
 def _switch(layer: Layer, precision: PrecisionName, wanted: str | None) -> Switch:
     name = libraries.choose(layer.library or wanted, layer.device, is_fp8(precision))
     target, recipe = libraries.target_named(name, layer.device), PRECISIONS[precision].recipe
-    if recipe and recipe.scaling not in target.features:
+    if recipe and recipe.scaling not in target.recipes:
         raise AuditError(f"{layer.name!r} cannot run in {precision}: this TE lacks that recipe")
     return Switch(layer, target, precision)

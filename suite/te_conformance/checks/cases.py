@@ -1,11 +1,11 @@
 """The modules, options and data that the numerics checks cover."""
 
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import pytest
 import torch
 
+from te_conformance.judge.measure import Measure
 from te_conformance.spec import (
     BF16,
     CURRENT,
@@ -24,12 +24,10 @@ from te_conformance.spec import (
     Recipe,
     TransformerLayer,
 )
-from te_conformance.workloads import problems
+from te_conformance.targets.base import Target
+from te_conformance.workloads import comparing
 from te_conformance.workloads.gpt import SMALL, STANDARD
 from te_conformance.workloads.problems import Data, Problem
-
-# A problem keeps its references, and the targets run a case one after the other.
-_draw = lru_cache(maxsize=1)(problems.draw)
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,15 @@ class Case:
     data: Data = field(default_factory=Data)
     tokens: tuple[int, ...] = (64, 4)
     full_only: bool = False
+    sampled: bool = False
 
     def draw(self, precision: Precision, seed: int) -> Problem:
-        return _draw(self.spec, precision.dtype, self.tokens, self.data, seed)
+        return comparing.draw(self.spec, precision.dtype, self.tokens, self.data, seed)
+
+    def compare(self, target: Target, precision: Precision, seed: int) -> list[Measure]:
+        return comparing.compare(
+            target, self.spec, precision, self.tokens, self.data, seed, self.sampled
+        )
 
     def __str__(self) -> str:
         kind = self.spec.norm if isinstance(self.spec, Norm) else type(self.spec).__name__
@@ -57,10 +61,10 @@ UNQUANTIZED = [FP32, BF16, FP16]
 FP8 = [
     DELAYED,
     CURRENT,
-    Precision(torch.bfloat16, Recipe("delayed", "E4M3")),
-    Precision(torch.bfloat16, Recipe("current", "E4M3")),
-    Precision(torch.float32, Recipe("delayed")),
-    Precision(torch.float16, Recipe("current")),
+    Precision("bf16", Recipe("delayed", "E4M3")),
+    Precision("bf16", Recipe("current", "E4M3")),
+    Precision("fp32", Recipe("delayed")),
+    Precision("fp16", Recipe("current")),
 ]
 
 LARGE = Data(input=300, weight=1.5, gradient=40)

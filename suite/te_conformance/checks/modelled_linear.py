@@ -83,7 +83,7 @@ class ModelledLinear:
         for operand, model in self.model.items():
             if backward or operand != "gradient":
                 amax = scaling.amax(seen[operand]) if operand in seen else 0.0
-                model.observe(amax, keep_zero="rolls_zero_amax" in self.target.features)
+                model.observe(amax, keep_zero=self.target.rolls_zero_amax)
 
     def _judge_state(self, has_run: bool) -> list[Measure]:
         states = self.target.scaling_state(self.module)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from te_conformance.checks.cases import ATTENTION, Case, cross
 from te_conformance.judge.measure import Expectations, Measure
@@ -18,8 +17,7 @@ pytestmark = pytest.mark.numerics
 def test_attention_is_exact_but_for_rounding(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    problem = case.draw(precision, seed)
-    expect(*problem.judge(problem.run_after_warmup(target, None), precision))
+    expect(*case.compare(target, precision, seed))
 
 
 @pytest.mark.te
@@ -39,9 +37,7 @@ def test_each_attention_backend_is_exact_but_for_rounding(
 @pytest.mark.parametrize(
     "case", [Case("plain", Attention(heads=2, kv_heads=2, channels=128), tokens=(256, 2))]
 )
-@pytest.mark.parametrize(
-    "precision", [Precision(torch.bfloat16, Recipe("delayed", attention=True))]
-)
+@pytest.mark.parametrize("precision", [Precision("bf16", Recipe("delayed", attention=True))])
 def test_fp8_attention_errs_as_fp8_does(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:

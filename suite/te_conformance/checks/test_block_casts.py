@@ -11,9 +11,16 @@ from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.reference import blocks
 from te_conformance.reference.formats import E4M3
-from te_conformance.spec import BLOCK_SCALING, MXFP8, NVFP4, OPERANDS, Operand, Precision
-from te_conformance.targets.base import BlockTarget, Unavailable
-from te_conformance.targets.te import TeTarget
+from te_conformance.spec import (
+    MXFP8,
+    NVFP4,
+    OPERANDS,
+    ROUND_TO_NEAREST,
+    SWIZZLED,
+    Operand,
+    Precision,
+)
+from te_conformance.targets.base import BlockCasts, SwizzledCasts, Unavailable
 
 pytestmark = pytest.mark.scaling
 
@@ -22,10 +29,10 @@ SEEDS = st.integers(0, 2**31)
 
 
 @pytest.mark.parametrize("operand", ["input", "weight"])
-@pytest.mark.parametrize("precision", [BLOCK_SCALING, MXFP8])
+@pytest.mark.parametrize("precision", ROUND_TO_NEAREST)
 @given(shape=SHAPES, binades=st.integers(0, 60), draw=SEEDS)
 def test_each_block_of_each_copy_has_its_own_power_of_two(
-    target: BlockTarget,
+    target: BlockCasts,
     precision: Precision,
     operand: Operand,
     expect: Expectations,
@@ -36,9 +43,9 @@ def test_each_block_of_each_copy_has_its_own_power_of_two(
     expect(*cast_and_judge(target, patchwork(shape, binades, draw), precision, operand))
 
 
-@pytest.mark.parametrize("precision", [BLOCK_SCALING, MXFP8])
+@pytest.mark.parametrize("precision", ROUND_TO_NEAREST)
 def test_scales_step_exactly_at_each_power_of_two(
-    target: BlockTarget, precision: Precision, expect: Expectations
+    target: BlockCasts, precision: Precision, expect: Expectations
 ) -> None:
     """Block maxima on either side of every boundary that BF16 can reach, and blocks of zeros."""
     maxima = 2.0 ** torch.arange(-126, 127, dtype=torch.float64)[:, None] * torch.tensor(
@@ -56,7 +63,7 @@ def test_scales_step_exactly_at_each_power_of_two(
 @pytest.mark.parametrize("precision", [MXFP8])
 @pytest.mark.parametrize("codes", [range(1, 255), [0, 255]], ids=["ordinary", "extreme"])
 def test_every_mxfp8_scale_code_decodes(
-    target: BlockTarget, precision: Precision, codes: list[int], expect: Expectations
+    target: BlockCasts, precision: Precision, codes: list[int], expect: Expectations
 ) -> None:
     scale_codes = torch.tensor(codes, dtype=torch.uint8).repeat(512)[:512].view(128, 4)
     elements = torch.arange(56, 64, dtype=torch.uint8).repeat(128, 16)  # From 1 to just under 2.
@@ -69,7 +76,7 @@ def test_every_mxfp8_scale_code_decodes(
 @pytest.mark.parametrize("precision", [NVFP4])
 @given(shape=st.sampled_from([(128, 128), (256, 384)]), binades=st.integers(0, 6), draw=SEEDS)
 def test_nvfp4_scales_twice_and_mixes_the_columns(
-    target: BlockTarget,
+    target: BlockCasts,
     precision: Precision,
     operand: Operand,
     expect: Expectations,
@@ -82,7 +89,7 @@ def test_nvfp4_scales_twice_and_mixes_the_columns(
 
 @pytest.mark.parametrize("precision", [NVFP4])
 def test_nvfp4_rounds_gradients_up_as_often_as_they_are_near(
-    target: BlockTarget, precision: Precision, seed: int, expect: Expectations
+    target: BlockCasts, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     x, recipe = patchwork((512, 512), 3, seed), precision.recipe
     assert recipe
@@ -93,9 +100,9 @@ def test_nvfp4_rounds_gradients_up_as_often_as_they_are_near(
 
 @pytest.mark.te
 @pytest.mark.parametrize("operand", OPERANDS)
-@pytest.mark.parametrize("precision", [MXFP8, NVFP4])
+@pytest.mark.parametrize("precision", SWIZZLED)
 def test_casts_with_swizzled_scales_hold_the_same_values(
-    target: TeTarget, precision: Precision, operand: Operand, seed: int, expect: Expectations
+    target: SwizzledCasts, precision: Precision, operand: Operand, seed: int, expect: Expectations
 ) -> None:
     """Modules cast with `optimize_for_gemm`, which takes other kernels."""
     recipe = precision.recipe
@@ -104,7 +111,7 @@ def test_casts_with_swizzled_scales_hold_the_same_values(
     for shape in [(256, 384), (1024, 640), *padded]:
         x = patchwork(shape, 6, seed)
         try:
-            copies = target.cast_blocks(x.to(target.device), recipe, operand, for_gemm=True)
+            copies = target.cast_swizzled(x.to(target.device), recipe, operand)
         except Unavailable as error:
             pytest.skip(str(error))
         expect(*judge_block_cast(x, copies, recipe, operand))
@@ -120,7 +127,7 @@ def patchwork(shape: tuple[int, int], binades: int, seed: int) -> Tensor:
 
 
 def cast_and_judge(
-    target: BlockTarget, x: Tensor, precision: Precision, operand: Operand
+    target: BlockCasts, x: Tensor, precision: Precision, operand: Operand
 ) -> list[Measure]:
     assert precision.recipe
     copies = target.cast_blocks(x.to(target.device), precision.recipe, operand)

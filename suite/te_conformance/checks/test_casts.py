@@ -9,18 +9,19 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import Tensor
 
+from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.reference import scaling
 from te_conformance.reference.formats import FORMATS
 from te_conformance.spec import BF16, FP16, FP32, Format, Precision
-from te_conformance.targets.base import Cast, Target
+from te_conformance.targets.base import Cast, Casts
 
 pytestmark = [
     pytest.mark.scaling,
     pytest.mark.fp8,
     pytest.mark.quantized,
-    pytest.mark.uses("cast"),
+    uses(Casts),
     pytest.mark.parametrize("format", FORMATS),
 ]
 
@@ -31,7 +32,7 @@ SCALES = st.floats(2.0**-40, 2.0**40, width=32)
 
 @pytest.mark.parametrize("source", [FP32, BF16, FP16])
 def test_every_code_and_tie_rounds_to_nearest_even(
-    target: Target, format: Format, source: Precision, expect: Expectations
+    target: Casts, format: Format, source: Precision, expect: Expectations
 ) -> None:
     codes = FORMATS[format].values().to(source.dtype)
     ties = (codes[:-1] / 2 + codes[1:] / 2).to(source.dtype)
@@ -42,14 +43,14 @@ def test_every_code_and_tie_rounds_to_nearest_even(
 
 @pytest.mark.parametrize("source", [BF16, FP16])
 def test_every_16_bit_number_casts_right(
-    target: Target, format: Format, source: Precision, expect: Expectations
+    target: Casts, format: Format, source: Precision, expect: Expectations
 ) -> None:
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(source.dtype)
     expect(*cast_with_scale(target, values.view(256, 256), format, scaling.fp32(1 / 3)))
 
 
 def test_overflow_saturates_and_nan_stays_nan(
-    target: Target, format: Format, expect: Expectations
+    target: Casts, format: Format, expect: Expectations
 ) -> None:
     top = FORMATS[format].max
     values = torch.tensor([top * 1.01, top * 1.1, top * 2, 3e38, math.inf, math.nan])
@@ -57,7 +58,7 @@ def test_overflow_saturates_and_nan_stays_nan(
 
 
 def test_a_strided_tensor_casts_as_its_values_say(
-    target: Target, format: Format, expect: Expectations
+    target: Casts, format: Format, expect: Expectations
 ) -> None:
     transposed = torch.linspace(-9, 9, 48 * 80).view(48, 80).T
     expect(*cast_with_scale(target, transposed, format, 7.0))
@@ -65,7 +66,7 @@ def test_a_strided_tensor_casts_as_its_values_say(
 
 @given(values=VALUES, scale=SCALES)
 def test_any_value_casts_right_at_any_scale(
-    target: Target, format: Format, expect: Expectations, values: list[float], scale: float
+    target: Casts, format: Format, expect: Expectations, values: list[float], scale: float
 ) -> None:
     expect(*cast_with_scale(target, matrix(torch.tensor(values)), format, scale))
 
@@ -79,7 +80,7 @@ def test_any_value_casts_right_at_any_scale(
 @example(shape=(400, 144), place=1.0, peak=3.0, sign=-1)
 @example(shape=(400, 144), place=0.0, peak=3.0, sign=1)
 def test_amax_is_found_wherever_it_lies(
-    target: Target,
+    target: Casts,
     format: Format,
     expect: Expectations,
     shape: tuple[int, int],
@@ -92,14 +93,14 @@ def test_amax_is_found_wherever_it_lies(
     expect(*cast_with_scale(target, x.view(shape), format, 100.0))
 
 
-@pytest.mark.uses("current")
+@uses("current")
 @given(values=st.lists(FINITE, min_size=1, max_size=32))
 @example(values=[0.0])
 @example(values=[2.0**-126])  # The scale overflows FP32.
 @example(values=[1.0, -3.0])
 @example(values=[1.0, math.inf])
 def test_current_scaling_maps_amax_to_the_largest_code(
-    target: Target, format: Format, expect: Expectations, values: list[float]
+    target: Casts, format: Format, expect: Expectations, values: list[float]
 ) -> None:
     x = matrix(torch.tensor(values))
     scale = scaling.scale_for(scaling.amax(x), FORMATS[format])
@@ -111,7 +112,7 @@ def matrix(values: Tensor) -> Tensor:
     return F.pad(values, (0, -len(values) % 1024)).view(-1, 64)
 
 
-def cast_with_scale(target: Target, x: Tensor, format: Format, scale: float) -> list[Measure]:
+def cast_with_scale(target: Casts, x: Tensor, format: Format, scale: float) -> list[Measure]:
     cast = target.cast(x.to(target.device), format, torch.tensor(scale, device=target.device))
     measures = judge_cast(cast, x, format, scale)
     if cast.amax is not None and not x.isnan().any():  # TE does not say what NaN does to amax.

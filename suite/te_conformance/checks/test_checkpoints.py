@@ -2,12 +2,13 @@
 
 import pytest
 
+from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations, Measure
-from te_conformance.spec import BF16, CURRENT, DELAYED, Precision
+from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision
 from te_conformance.workloads.training_stack import StackBuilder
 
-pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
+pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 
 
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])

@@ -8,8 +8,7 @@ from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.modules import judge_module
 from te_conformance.spec import CURRENT, DELAYED, LayerNormMLP, Linear, ModuleSpec, Precision
-from te_conformance.targets.base import Target
-from te_conformance.targets.te import TeTarget
+from te_conformance.targets.base import Graphs, Target
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data
 from te_conformance.workloads.training_stack import StackBuilder, Trace, TrainingStack, numbered
@@ -21,7 +20,7 @@ pytestmark = pytest.mark.state
 @pytest.mark.parametrize("microbatches", [1, 2], ids=["one_microbatch", "two_microbatches"])
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_cuda_graphs_equal_eager(
-    target: TeTarget,
+    target: Graphs,
     new_stack: StackBuilder,
     precision: Precision,
     microbatches: int,

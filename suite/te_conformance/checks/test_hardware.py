@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.gemm import Product, judge_gemm
 from te_conformance.judge.measure import Expectations, Measure
@@ -16,7 +17,7 @@ from te_conformance.reference import scaling
 from te_conformance.reference.formats import E4M3
 from te_conformance.spec import Format
 from te_conformance.store.results import Evidence
-from te_conformance.targets.base import Target
+from te_conformance.targets.base import Casts, Gemms
 from te_conformance.workloads import probe
 from te_conformance.workloads.soak import soak
 
@@ -24,7 +25,7 @@ pytestmark = [
     pytest.mark.hardware,
     pytest.mark.fp8,
     pytest.mark.quantized,
-    pytest.mark.uses("gemm"),
+    uses(Gemms),
 ]
 
 SEEN_AS_PUBLISHED: set[tuple[int, int]] = set()
@@ -34,7 +35,7 @@ Multiply = Callable[[Tensor, Tensor, bool, Format], Tensor]
 
 
 @pytest.fixture
-def multiply(target: Target, evidence: Evidence, expect: Expectations) -> Multiply:
+def multiply(target: Gemms, evidence: Evidence, expect: Expectations) -> Multiply:
     """`a @ b.T` of FP8 values in FP32, computed twice."""
 
     def twice(a: Tensor, b: Tensor, fast: bool, format: Format) -> Tensor:
@@ -52,7 +53,7 @@ def multiply(target: Target, evidence: Evidence, expect: Expectations) -> Multip
 
 
 def test_the_device_adds_as_its_architecture_does(
-    target: Target, multiply: Multiply, machine: Machine, evidence: Evidence, expect: Expectations
+    target: Gemms, multiply: Multiply, machine: Machine, evidence: Evidence, expect: Expectations
 ) -> None:
     found = probe.probe(lambda a, b, fast: multiply(a, b, fast, "E5M2"))
     capability = machine.gpu.capability if machine.gpu else (0, 0)
@@ -73,7 +74,7 @@ def test_the_device_adds_as_its_architecture_does(
 @pytest.mark.parametrize("fast", [False, True], ids=["promoted", "fast"])
 @pytest.mark.parametrize("k", [128, 1024, 4096, 16384])
 def test_error_grows_with_k_no_faster_than_the_accumulator_allows(
-    target: Target, multiply: Multiply, k: int, fast: bool, seed: int, expect: Expectations
+    target: Gemms, multiply: Multiply, k: int, fast: bool, seed: int, expect: Expectations
 ) -> None:
     drawn = torch.randn(2, 128, k, generator=torch.Generator().manual_seed(seed))
     a, b = scaling.cast(drawn, E4M3, scaling.scale_for(scaling.amax(drawn), E4M3))
@@ -83,7 +84,7 @@ def test_error_grows_with_k_no_faster_than_the_accumulator_allows(
 @pytest.mark.parametrize("fast", [False, True], ids=["promoted", "fast"])
 @pytest.mark.parametrize("format", ["E4M3", "E5M2"])
 def test_small_integers_multiply_exactly(
-    target: Target, multiply: Multiply, format: Format, fast: bool, seed: int, expect: Expectations
+    target: Gemms, multiply: Multiply, format: Format, fast: bool, seed: int, expect: Expectations
 ) -> None:
     generator = torch.Generator().manual_seed(seed)
     a, b = (torch.randint(-2, 3, (n, 4112), generator=generator).double() for n in (272, 144))
@@ -92,7 +93,7 @@ def test_small_integers_multiply_exactly(
 
 
 def test_soak(
-    target: Target,
+    target: Gemms,
     machine: Machine,
     soak_seconds: float,
     seed: int,
@@ -134,7 +135,7 @@ def test_soak(
 
 
 @pytest.mark.full
-@pytest.mark.uses("cast")
+@uses(Casts)
 @pytest.mark.parametrize(
     "side",
     [
@@ -143,7 +144,7 @@ def test_soak(
     ],
 )
 def test_a_huge_cast_reaches_its_last_element(
-    target: Target, side: int, seed: int, expect: Expectations
+    target: Casts, side: int, seed: int, expect: Expectations
 ) -> None:
     ends = torch.randn(2, 16, side, generator=torch.Generator().manual_seed(seed)).bfloat16()
     ends[1, -1, -1] = 9

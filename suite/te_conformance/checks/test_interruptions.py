@@ -5,16 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.reference import scaling
 from te_conformance.reference.formats import E4M3
-from te_conformance.spec import BF16, CURRENT, DELAYED, Precision
-from te_conformance.targets.base import Target
-from te_conformance.targets.te import TeTarget
+from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision
+from te_conformance.targets.base import Calibration, Target
 from te_conformance.workloads.training_stack import StackBuilder, Trace, TrainingStack
 
-pytestmark = [pytest.mark.state, pytest.mark.uses("Linear")]
+pytestmark = [pytest.mark.state, uses(Linear)]
 
 LOUD = 6
 """The batch with the largest values."""
@@ -62,7 +62,7 @@ def test_layers_that_sit_out_steps_come_back_unchanged(
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_calibration_does_not_quantize(
-    target: TeTarget, new_stack: StackBuilder, precision: Precision, expect: Expectations
+    target: Calibration, new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
     assert precision.recipe
     stack = new_stack()
@@ -75,7 +75,7 @@ def test_calibration_does_not_quantize(
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_calibration_records_amax(
-    target: TeTarget, new_stack: StackBuilder, precision: Precision, expect: Expectations
+    target: Calibration, new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
     assert precision.recipe
     stack = new_stack()
@@ -106,7 +106,7 @@ def test_a_new_margin_takes_effect(
     "between",
     [
         pytest.param(BF16, id="after_bf16"),
-        pytest.param(CURRENT, id="after_current", marks=pytest.mark.uses("current")),
+        pytest.param(CURRENT, id="after_current", marks=uses("current")),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Recipe type changed")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.gemm import Product, judge_gemm
 from te_conformance.judge.measure import Expectations
@@ -13,7 +14,7 @@ from te_conformance.judge.modules import judge_fp8_linear, linear_products
 from te_conformance.reference import scaling
 from te_conformance.reference.formats import FORMATS
 from te_conformance.spec import BF16, CURRENT, DELAYED, OPERANDS, Linear, Precision
-from te_conformance.targets.te import TeTarget
+from te_conformance.targets.base import Recompute, TeOptions
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data, Problem
 from te_conformance.workloads.training_stack import (
@@ -24,7 +25,7 @@ from te_conformance.workloads.training_stack import (
     numbered,
 )
 
-pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
+pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 
 LINEAR = Linear(96, 64, bias="off")
 
@@ -63,7 +64,7 @@ def test_a_later_forward_pass_does_not_reach_an_earlier_backward_pass(
 @pytest.mark.parametrize("precision", [CURRENT])  # A delayed scale moves between microbatches.
 @pytest.mark.parametrize("schedule", ["in_order", "after_evaluation", "recomputed_forwards_first"])
 def test_cached_weights_equal_freshly_cast_ones(
-    target: TeTarget,
+    target: Recompute,
     new_stack: StackBuilder,
     precision: Precision,
     schedule: str,
@@ -96,7 +97,7 @@ def test_cached_weights_equal_freshly_cast_ones(
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_a_cached_weight_keeps_the_scale_that_it_was_cast_with(
-    target: TeTarget, precision: Precision, seed: int, expect: Expectations
+    target: TeOptions, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     module = target.build(LINEAR, microbatch(precision, seed, 0).weights)
     for index, first in enumerate([True, False, False] * 3):
@@ -113,7 +114,7 @@ def test_a_cached_weight_keeps_the_scale_that_it_was_cast_with(
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_fused_accumulation_adds_into_main_grad_in_fp32(
-    target: TeTarget, precision: Precision, seed: int, expect: Expectations
+    target: TeOptions, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     weights = microbatch(precision, seed, 0).weights
     module = target.build(LINEAR, weights, fuse_wgrad_accumulation=True)
@@ -138,7 +139,7 @@ def microbatch(
 
 
 def operands_of(
-    target: TeTarget, module: nn.Module, problem: Problem, precision: Precision
+    target: TeOptions, module: nn.Module, problem: Problem, precision: Precision
 ) -> dict[str, Tensor]:
     """Quantized with the scales that the module is about to use. Other checks judge those."""
     recipe, states = precision.recipe, target.scaling_state(module)

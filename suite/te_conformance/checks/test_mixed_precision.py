@@ -3,15 +3,16 @@
 import pytest
 import torch
 
+from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.judge.modules import judge_module
 from te_conformance.spec import CURRENT, DELAYED, Linear, Precision, Recipe
-from te_conformance.targets.base import Target
+from te_conformance.targets.base import Amp
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data, Problem
 
-pytestmark = [pytest.mark.state, pytest.mark.uses("Linear", "amp")]
+pytestmark = [pytest.mark.state, uses(Linear, Amp)]
 
 LINEAR = Linear(128, 128)
 # A hundred times under BF16's spacing at a typical weight: only FP32 can keep such an update.
@@ -21,13 +22,13 @@ TINY_UPDATE = 4e-6
 class Mastered(torch.nn.Module):
     """A module with FP32 parameters that computes in the problem's dtype."""
 
-    def __init__(self, target: Target, problem: Problem) -> None:
+    def __init__(self, target: Amp, problem: Problem) -> None:
         super().__init__()
         masters = {name: weight.float() for name, weight in problem.weights.items()}
-        self.inner = target.build(problem.spec, masters)
+        self.inner, self.amp = target.build(problem.spec, masters), target.amp
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(x.device.type, x.dtype):
+        with self.amp(x.dtype):
             return self.inner(x)
 
     def gradients(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -37,7 +38,7 @@ class Mastered(torch.nn.Module):
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_fp32_master_weights_get_fp8_gradients_and_keep_tiny_updates(
-    target: Target, precision: Precision, seed: int, expect: Expectations
+    target: Amp, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = problems.draw(LINEAR, precision.dtype, (128,), Data(), seed)
     module = Mastered(target, problem)
@@ -65,10 +66,10 @@ def test_fp32_master_weights_get_fp8_gradients_and_keep_tiny_updates(
 
 @pytest.mark.parametrize(
     "precision",
-    [Precision(torch.float16, Recipe(scaling, history=4)) for scaling in ("delayed", "current")],
+    [Precision("fp16", Recipe(scaling, history=4)) for scaling in ("delayed", "current")],
 )
 def test_loss_scaling_skips_an_overflow_and_recovers(
-    target: Target, precision: Precision, seed: int, expect: Expectations
+    target: Amp, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     problem = problems.draw(LINEAR, precision.dtype, (128,), Data(), seed)
     module = Mastered(target, problem)

@@ -5,9 +5,15 @@ import pytest
 from te_conformance.checks import cases
 from te_conformance.checks.cases import FP8, FUSED, GROUPED, LINEAR, NORMS, UNQUANTIZED, Case, cross
 from te_conformance.judge.measure import Expectations
-from te_conformance.spec import BLOCK_SCALING, DELAYED, IN_BLOCKS, MXFP8, NVFP4, Linear, Precision
+from te_conformance.spec import (
+    DELAYED,
+    IN_BLOCKS,
+    ROUND_TO_NEAREST,
+    STOCHASTIC,
+    Linear,
+    Precision,
+)
 from te_conformance.targets.base import Target
-from te_conformance.workloads.linear_gemms import judge_each_element
 
 pytestmark = pytest.mark.numerics
 
@@ -23,31 +29,26 @@ BLOCK_LINEAR.append(cases.PARTIAL_BLOCKS)
 def test_module_is_exact_but_for_rounding(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    problem = case.draw(precision, seed)
-    expect(*problem.judge(problem.run_after_warmup(target, precision.recipe), precision))
+    expect(*case.compare(target, precision, seed))
 
 
 @pytest.mark.parametrize(
-    ("case", "precision"), cross(LINEAR, FP8) + cross(BLOCK_LINEAR, [BLOCK_SCALING, MXFP8])
+    ("case", "precision"), cross(LINEAR, FP8) + cross(BLOCK_LINEAR, ROUND_TO_NEAREST)
 )
 def test_fp8_linear_multiplies_the_operands_of_its_recipe(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    problem = case.draw(precision, seed)
-    expect(
-        *judge_each_element(problem, problem.run_after_warmup(target, precision.recipe), precision)
-    )
+    expect(*case.compare(target, precision, seed))
 
 
 @pytest.mark.parametrize(
     ("case", "precision"),
-    cross(FUSED + GROUPED, FP8) + cross(BLOCK_DEEPER, IN_BLOCKS) + cross(BLOCK_LINEAR, [NVFP4]),
+    cross(FUSED + GROUPED, FP8) + cross(BLOCK_DEEPER, IN_BLOCKS) + cross(BLOCK_LINEAR, STOCHASTIC),
 )
 def test_fp8_module_errs_as_ideal_fp8_does(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    problem = case.draw(precision, seed)
-    expect(*problem.judge(problem.run_after_warmup(target, precision.recipe), precision))
+    expect(*case.compare(target, precision, seed))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,4 @@ def test_fp8_module_errs_as_ideal_fp8_does(
 def test_fp8_leaves_a_norm_unquantized(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    problem = case.draw(precision, seed)
-    got = problem.run_after_warmup(target, precision.recipe)
-    expect(*problem.judge(got, Precision(precision.dtype)))
+    expect(*case.compare(target, precision, seed))

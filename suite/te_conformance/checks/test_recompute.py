@@ -6,7 +6,7 @@ from torch import Tensor
 from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.spec import CURRENT, DELAYED, Precision
-from te_conformance.targets.te import TeTarget
+from te_conformance.targets.base import Recompute
 from te_conformance.workloads.training_stack import StackBuilder
 
 pytestmark = [
@@ -21,7 +21,7 @@ WHY = "the second forward pass repeats the first, with the scales that the first
 
 
 def test_recompute_inside_autocast_changes_nothing(
-    target: TeTarget,
+    target: Recompute,
     new_stack: StackBuilder,
     precision: Precision,
     reentrant: bool,
@@ -39,7 +39,7 @@ def test_recompute_inside_autocast_changes_nothing(
 
 
 def test_recompute_around_autocast_changes_nothing(
-    target: TeTarget,
+    target: Recompute,
     new_stack: StackBuilder,
     precision: Precision,
     reentrant: bool,

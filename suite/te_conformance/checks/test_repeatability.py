@@ -7,17 +7,17 @@ import pytest
 import torch
 from torch import Tensor
 
+from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.machine import memory
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, TransformerLayer
-from te_conformance.targets.base import Target
-from te_conformance.targets.te import TeTarget
+from te_conformance.targets.base import Recompute, Target
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data
 from te_conformance.workloads.training_stack import StackBuilder, TrainingStack
 
-pytestmark = [pytest.mark.state, pytest.mark.fp8, pytest.mark.uses("Linear")]
+pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 
 WHY = "these kernels are deterministic; a difference is a race, stale memory or a faulty card"
 
@@ -54,7 +54,7 @@ def test_a_linear_gives_the_same_bits_every_time(
 
 
 @pytest.mark.parametrize("precision", [BF16, CURRENT])
-@pytest.mark.uses("TransformerLayer")
+@uses(TransformerLayer)
 def test_a_layer_does_not_read_memory_that_it_never_wrote(
     target: Target, precision: Precision, seed: int, expect: Expectations
 ) -> None:
@@ -83,7 +83,7 @@ def test_memory_and_checkpoints_do_not_grow(
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_memory_and_checkpoints_do_not_grow_under_recompute(
-    target: TeTarget, new_stack: StackBuilder, precision: Precision, expect: Expectations
+    target: Recompute, new_stack: StackBuilder, precision: Precision, expect: Expectations
 ) -> None:
     def train_and_evaluate(stack: TrainingStack) -> None:
         def forward(x: Tensor) -> Tensor:

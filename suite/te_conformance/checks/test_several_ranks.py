@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.machine.description import Machine
@@ -18,7 +19,7 @@ from te_conformance.workloads.problems import Data
 from te_conformance.workloads.ranks import WORLD, Ranks
 from te_conformance.workloads.training_stack import PARTS, TrainingStack
 
-pytestmark = [pytest.mark.distributed, pytest.mark.fp8, pytest.mark.uses("Linear")]
+pytestmark = [pytest.mark.distributed, pytest.mark.fp8, uses(Linear)]
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,9 @@ from collections.abc import Callable
 
 import pytest
 
+from te_conformance.checks.marks import uses
+from te_conformance.spec import TransformerLayer
+from te_conformance.targets.base import Casts, Fp8Weights, Gemms
 from te_conformance.timing.catalogue import CATALOGUE
 from te_conformance.timing.workloads import Cast, Gemm, Generation, Pass, Step, Workload
 
@@ -26,19 +29,19 @@ def each(kind: type[Workload]) -> pytest.MarkDecorator:
 
 
 @each(Step)
-@pytest.mark.uses("TransformerLayer")
+@uses(TransformerLayer)
 def test_training_step_speed(timed: Timed, workload: Step) -> None:
     timed(workload)
 
 
 @each(Gemm)
-@pytest.mark.uses("gemm")
+@uses(Gemms)
 def test_gemm_speed(timed: Timed, workload: Gemm) -> None:
     timed(workload)
 
 
 @each(Cast)
-@pytest.mark.uses("cast")
+@uses(Casts)
 def test_cast_speed(timed: Timed, workload: Cast) -> None:
     timed(workload)
 
@@ -49,6 +52,6 @@ def test_module_speed(timed: Timed, workload: Pass) -> None:
 
 
 @each(Generation)
-@pytest.mark.uses("TransformerLayer", "fp8_weights")
+@uses(TransformerLayer, Fp8Weights)
 def test_generation_speed(timed: Timed, workload: Generation) -> None:
     timed(workload)

@@ -7,20 +7,21 @@ import torch
 import torch.nn.functional as F
 
 from te_conformance.checks.cases import SIZES
+from te_conformance.checks.marks import uses
 from te_conformance.judge.measure import Expectations, Measure
-from te_conformance.spec import BF16, CURRENT, Precision
-from te_conformance.targets.base import Target
+from te_conformance.spec import BF16, CURRENT, Precision, TransformerLayer
+from te_conformance.targets.base import Fp8Weights
 from te_conformance.workloads import sequences
 from te_conformance.workloads.gpt import GPT, Size
 from te_conformance.workloads.training import SEED, Trained
 
-pytestmark = [pytest.mark.state, pytest.mark.uses("TransformerLayer", "fp8_weights")]
+pytestmark = [pytest.mark.state, uses(TransformerLayer, Fp8Weights)]
 
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("precision", [CURRENT])
 def test_fp8_weights_keep_perplexity_and_accuracy(
-    target: Target, trained: Trained, size: Size, precision: Precision, expect: Expectations
+    target: Fp8Weights, trained: Trained, size: Size, precision: Precision, expect: Expectations
 ) -> None:
     weights = trained(size, BF16).weights
     held_out = sequences.draw(32, size.length + 1, torch.Generator().manual_seed(SEED + 2))

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from te_conformance.checks.cases import SIZES
+from te_conformance.checks.marks import uses
 from te_conformance.judge import training as judge
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations
-from te_conformance.spec import BF16, DELAYED, IN_BLOCKS, Precision, Recipe
+from te_conformance.spec import BF16, DELAYED, IN_BLOCKS, Precision, Recipe, TransformerLayer
 from te_conformance.targets.base import Target
 from te_conformance.workloads import sequences
 from te_conformance.workloads.gpt import GPT, Size
@@ -16,7 +17,7 @@ from te_conformance.workloads.training import PROMPTS, Trained, Trainer
 pytestmark = [
     pytest.mark.training,
     pytest.mark.fp8,
-    pytest.mark.uses("TransformerLayer"),
+    uses(TransformerLayer),
     pytest.mark.parametrize("size", SIZES),
 ]
 
@@ -29,7 +30,7 @@ SWEEP = [
 ]
 FP8 = [
     DELAYED,
-    *(pytest.param(Precision(torch.bfloat16, r), marks=pytest.mark.full) for r in SWEEP),
+    *(pytest.param(Precision("bf16", r), marks=pytest.mark.full) for r in SWEEP),
 ]
 
 
@@ -76,7 +77,7 @@ def test_later_tokens_do_not_change_earlier_logits(
     expect(equal("earlier logits", model(changed)[:, :half], model(tokens)[:, :half], why))
 
 
-@pytest.mark.parametrize("precision", [Precision(torch.bfloat16, Recipe("delayed", "E5M2"))])
+@pytest.mark.parametrize("precision", [Precision("bf16", Recipe("delayed", "E5M2"))])
 def test_pure_e5m2_is_refused(target: Target, size: Size, precision: Precision, seed: int) -> None:
     trainer = Trainer(GPT(target, size, precision, seed))
     with pytest.raises(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-RECIPES = ("delayed", "current", "block_scaling", "mxfp8", "nvfp4")
+from te_conformance.spec import RECIPES
 
 
 @dataclass(frozen=True)

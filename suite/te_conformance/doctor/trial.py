@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from te_conformance.targets.base import Target
 
 MARK = "te-conformance doctor: "
-NORMS_NEED_NVRTC = (2, 18)
 
 
 def main() -> None:
@@ -114,7 +113,7 @@ def _te(machine: Machine) -> Machine:
     if (
         os.getenv("NVTE_DISABLE_NVRTC") == "1"
         and machine.te.version
-        and capabilities.release(machine.te.version) >= NORMS_NEED_NVRTC
+        and capabilities.release(machine.te.version) >= te.NORMS_NEED_NVRTC
     ):
         detail = "it is set, and a default build of this TE has no norms without NVRTC"
         _say(Finding("NVTE_DISABLE_NVRTC", "note", detail, "unset it"))
@@ -161,7 +160,7 @@ def _try(target: "Target", machine: Machine) -> None:
     for name, (module, precision) in trials.items():
         subject = f"{target.name}: {name}"
         needs = {target.name, name} | ({"quantized"} if precision.recipe else set())
-        lacking = precision.recipe and name not in target.features and "this release lacks it"
+        lacking = precision.recipe and name not in target.recipes and "this release lacks it"
         if why := capabilities.skip_reason(machine, needs) or lacking:
             _say(Finding(subject, "note", str(why)))
             continue

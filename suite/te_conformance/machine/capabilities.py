@@ -7,10 +7,10 @@ from functools import partial
 from packaging.version import Version
 
 from te_conformance.machine.description import Machine
+from te_conformance.spec import BLOCK_RECIPES
 
 BF16_CAPABILITY = (8, 0)
 FP8_CAPABILITY = (8, 9)
-RECIPE_CAPABILITY = {"block_scaling": (9, 0), "mxfp8": (10, 0), "nvfp4": (10, 0)}
 SUPPORTED = {"torch": ((2, 7), (2, 14)), "TE": ((2, 1), (2, 21))}
 
 
@@ -51,7 +51,7 @@ def _no_fp8_gemm(machine: Machine, on_te: bool) -> str | None:
 def _no_recipe_kernels(recipe: str, machine: Machine) -> str | None:
     """For a block recipe. Without them, only the `torch` target runs it, by emulation."""
     refusal = machine.te.recipe_refusals.get(recipe)
-    too_old = _too_old(machine, recipe, RECIPE_CAPABILITY[recipe])
+    too_old = _too_old(machine, recipe, BLOCK_RECIPES[recipe].capability)
     return too_old or (f"TE says: {refusal}" if refusal else None)
 
 
@@ -79,14 +79,14 @@ WHY_NOT: dict[str, Callable[[Machine], str | None]] = {
     "te": _no_te,
     "bf16": _no_bf16,
     "fp8": _no_fp8,
-    **{recipe: partial(_no_recipe, recipe) for recipe in RECIPE_CAPABILITY},
+    **{recipe: partial(_no_recipe, recipe) for recipe in BLOCK_RECIPES},
 }
 """For each capability, the reason that a machine lacks it."""
 
 
 def skip_reason(machine: Machine, markers: Collection[str]) -> str | None:
     """Why a check with these markers cannot run."""
-    recipes = [recipe for recipe in RECIPE_CAPABILITY if recipe in markers]
+    recipes = [recipe for recipe in BLOCK_RECIPES if recipe in markers]
     reasons = (
         "te" in markers and _no_te(machine),
         "gpu" in markers and not machine.gpu and _no_gpu(machine),

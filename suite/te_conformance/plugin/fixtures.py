@@ -12,7 +12,7 @@ from te_conformance.judge.measure import Expectations
 from te_conformance.machine.description import Machine
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.store.results import Evidence
-from te_conformance.targets.base import Target
+from te_conformance.targets.base import Gemms, Target
 
 PROGRESS_EVERY_SECONDS = 10
 
@@ -49,7 +49,7 @@ def machine(pytestconfig: pytest.Config) -> Machine:
 @pytest.fixture
 def soak_seconds(pytestconfig: pytest.Config) -> float:
     soaking = sum(
-        "gemm" in target.features for target in pytestconfig.stash[CONTEXT].targets.values()
+        isinstance(target, Gemms) for target in pytestconfig.stash[CONTEXT].targets.values()
     )
     return pytestconfig.option.soak / soaking
 

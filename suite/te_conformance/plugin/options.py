@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from te_conformance.cli.values import duration, gpu_count
-from te_conformance.machine.capabilities import WHY_NOT
+from te_conformance.machine.capabilities import WHY_NOT, dotted
+from te_conformance.spec import BLOCK_RECIPES
 from te_conformance.targets.registry import TARGETS
 
 REQUIREMENTS = [*WHY_NOT, "baseline"]
@@ -25,12 +26,13 @@ MARKERS = SUBJECTS | {
     "te": "runs on Transformer Engine",
     "bf16": "needs BF16",
     "quantized": "needs FP8 GEMMs: tensor cores on a GPU, emulation on a CPU",
-    "block_scaling": "Float8BlockScaling; TE needs compute capability 9.0",
-    "mxfp8": "MXFP8; TE needs compute capability 10.0",
-    "nvfp4": "NVFP4; TE needs compute capability 10.0",
+    **{
+        name: f"a block recipe; TE needs compute capability {dotted(blocks.capability)}"
+        for name, blocks in BLOCK_RECIPES.items()
+    },
     "full": "exists only at --level full",
     "only_on(device, gib=(low, high))": "exists only on 'cuda' or 'cpu', with this much memory",
-    "uses(*features)": "exists only for targets that have these features",
+    "uses": "exists only for targets that offer its modules, recipes and protocols",
 }
 
 

@@ -6,13 +6,13 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
-import torch
 
 from te_conformance.machine.capabilities import skip_reason
 from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS
 from te_conformance.plugin.session import CONTEXT, RunContext
 from te_conformance.spec import ModuleSpec, Precision, Recipe
+from te_conformance.targets import base
 
 DEFINED = pytest.StashKey[list[pytest.Item]]()
 """Every collected check, also those of another level or device."""
@@ -74,7 +74,9 @@ def _admit(item: pytest.Item, context: RunContext, level: str) -> bool:
         return False
     if not all(_is_on(context.machine, *m.args, **m.kwargs) for m in item.iter_markers("only_on")):
         return False
-    lacking = {name for uses in item.iter_markers("uses") for name in uses.args} - target.features
+    lacking = base.lacking(
+        target, (need for uses in item.iter_markers("uses") for need in uses.args)
+    )
     if target.name != "te" and (lacking or "te" in markers):
         return False
     # What the subject cannot do is worth a line in the verdict.
@@ -94,12 +96,12 @@ def _implied_markers(value: object) -> Iterator[pytest.MarkDecorator]:
     """Parameters say what a check needs, so that no gate can be forgotten."""
     if isinstance(value, Recipe):
         yield from (pytest.mark.fp8, pytest.mark.quantized, pytest.mark.uses(value.scaling))
-        if value.in_blocks:
+        if value.blocks:
             yield getattr(pytest.mark, value.scaling)
     elif isinstance(value, ModuleSpec):
-        yield pytest.mark.uses(type(value).__name__)
+        yield pytest.mark.uses.with_args(type(value))
     elif dataclasses.is_dataclass(value):
-        if isinstance(value, Precision) and value.dtype == torch.bfloat16:
+        if isinstance(value, Precision) and value.dtype_name == "bf16":
             yield pytest.mark.bf16
         for field in dataclasses.fields(value):
             yield from _implied_markers(getattr(value, field.name))

@@ -64,7 +64,7 @@ class Ideal(Exact):
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if self.precision.recipe is None:
             return self.matmul(x, weight.T)
-        if self.precision.recipe.in_blocks:
+        if self.precision.recipe.blocks:
             return _BlockLinear.apply(x.flatten(0, -2), weight, self).unflatten(0, x.shape[:-1])
         casts = (partial(self.quantize, operand) for operand in OPERANDS)
         return _product(x, weight.T, *casts)
@@ -72,7 +72,7 @@ class Ideal(Exact):
     def quantize(self, operand: Operand, x: Tensor, rows: Rows = ALL) -> Tensor:
         recipe = self.precision.recipe
         assert recipe is not None
-        if recipe.in_blocks:
+        if recipe.blocks:
             return blocks.quantize(x, recipe, operand, self.generator, rows).values
         format = FORMATS[recipe.format_of(operand)]
         scale = scaling.scale_for(scaling.amax(x), format, recipe.margin)

@@ -1,5 +1,6 @@
 """The block recipes as TE defines them. Blocks run along the last axis of a matrix."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,6 @@ from te_conformance.spec import Operand, Recipe
 Rows = Tensor | slice
 ALL = slice(None)
 
-WIDTHS = {"block_scaling": 128, "mxfp8": 32, "nvfp4": 16}
 # The fixed signs of NVFP4's "random" Hadamard transform.
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
@@ -39,15 +39,13 @@ def quantize(
     rows: Rows = ALL,
 ) -> Blocks:
     """With a generator, NVFP4 rounds gradients stochastically, as the recipe does."""
-    width = WIDTHS[recipe.scaling]
-    square = operand == "weight" and recipe.scaling != "mxfp8"
+    if recipe.blocks is None:
+        raise ValueError(f"{recipe.scaling} scaling has no blocks")
+    width, square = recipe.blocks.width, operand == "weight" and recipe.blocks.square_weights
     chosen = x[rows].double()
     largest = block_amax(x, width, width)[rows].double() if square else block_amax(chosen, 1, width)
-    if recipe.scaling == "block_scaling":
-        return _block_scaling(chosen, largest)
-    if recipe.scaling == "mxfp8":
-        return _mxfp8(chosen, largest)
-    return _nvfp4(chosen, largest, amax(x), generator if operand == "gradient" else None)
+    rule = _RULES[recipe.scaling]
+    return rule(chosen, largest, amax(x), generator if operand == "gradient" else None)
 
 
 def transposed(x: Tensor, recipe: Recipe, operand: Operand) -> Tensor:
@@ -57,7 +55,7 @@ def transposed(x: Tensor, recipe: Recipe, operand: Operand) -> Tensor:
 
 def is_mixed(recipe: Recipe, operand: Operand) -> bool:
     """Whether the column-wise copy passes through the Hadamard transform."""
-    return recipe.scaling == "nvfp4" and operand != "weight"
+    return recipe.blocks is not None and recipe.blocks.hadamard and operand != "weight"
 
 
 def hadamard(x: Tensor) -> Tensor:
@@ -85,14 +83,14 @@ def _fp32(x: Tensor) -> Tensor:
     return x.float().double()
 
 
-def _block_scaling(x: Tensor, largest: Tensor) -> Blocks:
+def _block_scaling(x: Tensor, largest: Tensor, *_: object) -> Blocks:
     """The largest power of two that keeps a block within E4M3."""
     scale = power_of_two_below(_fp32((E4M3.max / largest).clamp(max=FP32_MAX)))
     scale = torch.where(largest > 0, scale, 1)
     return Blocks(x * scale, E4M3.round(x * scale), 1 / scale)
 
 
-def _mxfp8(x: Tensor, largest: Tensor) -> Blocks:
+def _mxfp8(x: Tensor, largest: Tensor, *_: object) -> Blocks:
     """The same idea in a byte. Unlike the OCP rule it rounds up, so that nothing clips."""
     needed = _fp32(largest * fp32(1 / E4M3.max))
     below = power_of_two_below(needed)
@@ -112,3 +110,11 @@ def _nvfp4(x: Tensor, largest: Tensor, overall: float, generator: torch.Generato
         step, chance = E2M1.spacing(scaled), torch.rand(x.shape, generator=generator)
         elements = (scaled / step + chance).floor() * step
     return Blocks(scaled, elements, block_scales * overall / top)
+
+
+# Each takes the values, their blocks' amax, the tensor's amax, and a generator to round with.
+_RULES: dict[str, Callable[[Tensor, Tensor, float, torch.Generator | None], Blocks]] = {
+    "block_scaling": _block_scaling,
+    "mxfp8": _mxfp8,
+    "nvfp4": _nvfp4,
+}

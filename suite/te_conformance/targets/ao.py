@@ -1,6 +1,6 @@
 """The `torchao` target: somebody else's FP8 linear, so the checks pass code that is not ours."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from te_conformance.spec import Format, Linear, ModuleSpec, Recipe
-from te_conformance.targets.base import Cast, ScalingState, load_weights
+from te_conformance.spec import Linear, ModuleSpec, Recipe
+from te_conformance.targets.base import ScalingState, load_weights
 from te_conformance.targets.scaled_mm.linear import unquantized
 
 
@@ -25,7 +25,9 @@ def import_problem() -> str | None:
 
 class TorchaoTarget:
     name = "torchao"
-    features = frozenset({"Linear", "current"})
+    modules: frozenset[type] = frozenset({Linear})
+    recipes = frozenset({"current"})
+    rolls_zero_amax = False
     emulated: frozenset[str] = frozenset()
 
     def __init__(self, device: torch.device) -> None:
@@ -46,22 +48,11 @@ class TorchaoTarget:
         finally:
             self.recipe = outer
 
-    def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
-        raise NotImplementedError("torchao has no public cast")
-
-    def gemm(
-        self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False
-    ) -> Callable[[], Tensor]:
-        raise NotImplementedError("torchao has no public GEMM")
-
     def scaling_state(self, module: nn.Module) -> dict[str, ScalingState]:
         return {}
 
     def restore(self, module: nn.Module, state: Mapping[str, Any]) -> None:
         module.load_state_dict(state)
-
-    def weight_bytes(self, module: nn.Module) -> int:
-        return sum(parameter.nbytes for parameter in module.parameters())
 
     def reset(self) -> None:
         """Current scaling has no state."""

@@ -1,9 +1,9 @@
-"""The protocol that every target implements."""
+"""The protocol that every target implements, and the small ones that only some do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -45,10 +45,13 @@ class ScalingState:
 class Target(Protocol):
     name: str
     device: torch.device
-    features: frozenset[str]
-    """What checks may ask for with the `uses` marker: module kinds, recipes and abilities."""
+    modules: frozenset[type]
+    """The kinds of spec that it builds."""
+    recipes: frozenset[str]
     emulated: frozenset[str]
     """Recipes that it computes without a kernel of their own."""
+    rolls_zero_amax: bool
+    """Whether delayed scaling enters an amax of zero into the history."""
 
     def build(
         self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
@@ -58,30 +61,45 @@ class Target(Protocol):
     def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
         """Runs forward passes under `recipe`. Backward passes belong outside."""
 
-    def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
-        """Casts a matrix with `scale`, or with current scaling if there is none."""
-
-    def gemm(
-        self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False
-    ) -> Callable[[], Tensor]:
-        """Casts once, at scale 1; each call of the result computes `a @ b.T` in `a`'s dtype."""
-
     def scaling_state(self, module: nn.Module) -> dict[str, ScalingState]:
         """Live delayed-scaling state by operand, such as `layernorm_mlp.fc1_input`."""
 
     def restore(self, module: nn.Module, state: Mapping[str, Any]) -> None:
         """Loads what `module.state_dict()` gave."""
 
-    def weight_bytes(self, module: nn.Module) -> int:
-        """The memory that the parameters really occupy."""
-
     def reset(self) -> None:
         """Forgets global FP8 state. Modules built before must not be used again."""
 
 
-class BlockTarget(Target, Protocol):
-    """A target with a block recipe among its features."""
+@runtime_checkable
+class Casts(Target, Protocol):
+    def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
+        """Casts a matrix with `scale`, or with current scaling if there is none."""
 
+
+@runtime_checkable
+class Gemms(Target, Protocol):
+    def gemm(
+        self, a: Tensor, b: Tensor, formats: tuple[Format, Format] | None, fast: bool = False
+    ) -> Callable[[], Tensor]:
+        """Casts once, at scale 1; each call of the result computes `a @ b.T` in `a`'s dtype."""
+
+
+@runtime_checkable
+class Fp8Weights(Target, Protocol):
+    """Its `build` honours `stored_as`."""
+
+    def weight_bytes(self, module: nn.Module) -> int:
+        """The memory that the parameters really occupy."""
+
+
+@runtime_checkable
+class Amp(Target, Protocol):
+    def amp(self, dtype: torch.dtype) -> AbstractContextManager[object]:
+        """Makes modules with FP32 parameters compute in `dtype`."""
+
+
+class BlockCasts(Target, Protocol):
     def cast_blocks(
         self, x: Tensor, recipe: Recipe, operand: Operand
     ) -> tuple[BlockCast, BlockCast]:
@@ -89,6 +107,50 @@ class BlockTarget(Target, Protocol):
 
     def decode_mxfp8(self, codes: Tensor, scale_codes: Tensor) -> Tensor:
         """Dequantizes E4M3 bytes, with one E8M0 byte for every 32, to FP32."""
+
+
+class SwizzledCasts(Target, Protocol):
+    def cast_swizzled(
+        self, x: Tensor, recipe: Recipe, operand: Operand
+    ) -> tuple[BlockCast, BlockCast]:
+        """Like `cast_blocks`, through the kernels that store scales as cuBLAS reads them."""
+
+
+class Recompute(Target, Protocol):
+    def recompute(self, forward: Callable[[Tensor], Tensor], x: Tensor, reentrant: bool) -> Tensor:
+        """Calls `forward` under activation checkpointing."""
+
+
+class Graphs(Target, Protocol):
+    def graphed(self, module: nn.Module, sample: Tensor, recipe: Recipe) -> nn.Module:
+        """Replaces the module's forward and backward pass with CUDA graphs."""
+
+
+class Calibration(Target, Protocol):
+    def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:
+        """Records amax without quantizing."""
+
+
+class TeOptions(Target, Protocol):
+    def build(
+        self,
+        spec: ModuleSpec,
+        weights: Mapping[str, Tensor],
+        stored_as: Recipe | None = None,
+        **options: object,
+    ) -> nn.Module:
+        """`options` go to TE's constructor."""
+
+
+def lacking(target: Target, needs: Iterable[type | str]) -> list[str]:
+    """Which of these kinds of spec, recipe names and protocols the target does not offer."""
+
+    def offers(need: type | str) -> bool:
+        if isinstance(need, str):
+            return need in target.recipes
+        return need in target.modules if issubclass(need, ModuleSpec) else isinstance(target, need)
+
+    return sorted({getattr(need, "__name__", str(need)) for need in needs if not offers(need)})
 
 
 def dtype_of(weights: Mapping[str, Tensor]) -> torch.dtype:

@@ -68,7 +68,7 @@ def measure(
     rate, peak = workload.amount / run.median_ms * 1000 or None, None
     if gpu and card and workload.unit == "TFLOP/s":
         recipe = workload.precision.recipe
-        bits = 16 if recipe is None else 4 if recipe.scaling == "nvfp4" else 8
+        bits = recipe.bits if recipe else 16
         peak = dense_peak(gpu, card.max_sm_clock_mhz(), bits)
     conditions = Conditions(
         stack=machine.stack | {SUITE: __version__},

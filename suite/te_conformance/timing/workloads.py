@@ -19,7 +19,7 @@ from te_conformance.spec import (
     Norm,
     Precision,
 )
-from te_conformance.targets.base import Target
+from te_conformance.targets.base import Casts, Fp8Weights, Gemms, Target
 from te_conformance.timing.timer import Rounds
 from te_conformance.workloads import gpt, sequences
 from te_conformance.workloads.training import GENERATED, GIVEN, Trainer
@@ -68,6 +68,7 @@ class Gemm(Workload):
         return 2e-12 * self.tokens * self.linear.width * self.linear.out
 
     def prepare(self, target: Target, seed: int) -> Job:
+        assert isinstance(target, Gemms)
         m, k, n = self.tokens, self.linear.width, self.linear.out
         rows, depth, columns = {"fprop": (m, k, n), "dgrad": (m, n, k), "wgrad": (n, m, k)}[
             self.role
@@ -95,6 +96,7 @@ class Cast(Workload):
         return 1e-9 * self.side**2 * (self.precision.dtype.itemsize + 1)
 
     def prepare(self, target: Target, seed: int) -> Job:
+        assert isinstance(target, Casts)
         x, recipe = (
             _drawer(target, self.precision, seed)(self.side, self.side),
             self.precision.recipe,
@@ -174,6 +176,7 @@ class Generation(Workload):
         return self.size.batch * GENERATED
 
     def prepare(self, target: Target, seed: int) -> Job:
+        assert isinstance(target, Fp8Weights)
         # Drawn on the CPU: the model is small, and a draw on the GPU would add to its peak memory.
         with torch.no_grad():  # With gradients on, TE would store a transposed copy as well.
             model = gpt.GPT(target, self.size, self.precision, seed, self.precision.recipe).eval()

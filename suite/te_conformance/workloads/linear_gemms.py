@@ -35,7 +35,7 @@ def judge_statistically(
     problem: Problem, got: Results, precision: Precision, stride: int
 ) -> list[Measure]:
     """For a recipe that rounds at random, so that the operands are not known."""
-    unquantized = _products(problem, Precision(precision.dtype), stride)
+    unquantized = _products(problem, precision.unquantized, stride)
     measures = _judge_bias_gradient(problem, got)
     for name, ideal in _products(problem, precision, stride).items():
         bias = problem.weights["bias"][ideal.columns] if name == "output" else 0

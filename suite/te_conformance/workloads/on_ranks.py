@@ -7,8 +7,7 @@ from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from te_conformance.spec import Linear, Precision
-from te_conformance.targets.base import Target
-from te_conformance.targets.te import TeTarget
+from te_conformance.targets.base import Target, TeOptions
 from te_conformance.workloads.problems import Problem
 from te_conformance.workloads.ranks import WORLD
 from te_conformance.workloads.training_stack import StackBuilder, Trace, TrainingStack
@@ -60,7 +59,7 @@ def resume(target: Target, rank: int, precision: Precision, seed: int, interrupt
 
 
 def sharded_linear(
-    target: TeTarget, rank: int, precision: Precision, whole: Problem, mode: str, sequence: bool
+    target: TeOptions, rank: int, precision: Precision, whole: Problem, mode: str, sequence: bool
 ) -> Trace:
     """This rank's shards of the results."""
     axes = shard_axes(mode, sequence)

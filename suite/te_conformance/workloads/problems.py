@@ -82,9 +82,12 @@ class Problem:
         parameters = {name: p for name, p in module.named_parameters() if p.numel()}
         return self._results(y, {"input": x} | parameters, Tensor.detach)
 
-    def run_after_warmup(self, target: Target, recipe: Recipe | None) -> Results:
-        """A step on a new module, once delayed scales have adapted to this batch."""
-        module = target.build(self.spec, self.weights)
+    def run_after_warmup(
+        self, target: Target, recipe: Recipe | None, module: nn.Module | None = None
+    ) -> Results:
+        """A step, once delayed scales have adapted to this batch. The default is a new module."""
+        if module is None:
+            module = target.build(self.spec, self.weights)
         if recipe and recipe.scaling == "delayed":
             # A GEMM sees sound operands only after the scales upstream of it are right.
             for _ in range(1 if isinstance(self.spec, Linear) else WARMUP_STEPS):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from te_conformance.spec import Format
-from te_conformance.targets.base import Target
+from te_conformance.targets.base import Gemms
 
 # On a GPU, 1024 tiles fill every SM, and a long K makes checking cheap beside computing.
 SHAPES = {"cuda": (4096, 32768), "cpu": (256, 2048)}
@@ -73,7 +73,7 @@ class KnownProduct:
     answer: Tensor
 
 
-def soak(target: Target, seconds: float, seed: int, progress: Callable[[str], None]) -> Soak:
+def soak(target: Gemms, seconds: float, seed: int, progress: Callable[[str], None]) -> Soak:
     side, depth = SHAPES[target.device.type]
     result = Soak(flops_per_round=2.0 * side * side * depth * CALLS_PER_ROUND)
     generator = torch.Generator(target.device).manual_seed(seed)
@@ -123,7 +123,7 @@ def _describe(output: Tensor, known: KnownProduct, seconds: float, call: int) ->
 
 
 def _known_products(
-    target: Target, side: int, depth: int, generator: torch.Generator
+    target: Gemms, side: int, depth: int, generator: torch.Generator
 ) -> Iterator[KnownProduct]:
     def draw(format: Format) -> Tensor:
         def integers(bounds: tuple[int, int], *shape: int) -> Tensor:

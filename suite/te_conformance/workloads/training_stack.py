@@ -42,7 +42,7 @@ class TrainingStack:
     def __init__(self, target: Target, precision: Precision, seed: int, **options: Any) -> None:
         """The parts that the target does not offer are left out. `options` go to its `build`."""
         self.target, self.precision, self.seed = target, precision, seed
-        specs = [spec for spec in PARTS if type(spec).__name__ in target.features]
+        specs = [spec for spec in PARTS if type(spec) in target.modules]
         if len(specs) < len(PARTS):
             specs = [PARTS[-1]] * 2
         drawn = (

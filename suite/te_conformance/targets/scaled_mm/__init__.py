@@ -7,21 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from te_conformance.spec import BLOCK_RECIPES, Format, ModuleSpec, Operand, Recipe
+from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
 from te_conformance.targets.base import BlockCast, Cast, ScalingState, dtype_of, load_weights
 from te_conformance.targets.scaled_mm import block_gemm, blocks, casts, linear, modules
 
 
 class TorchTarget:
     name = "torch"
-    features = frozenset(
-        {kind.__name__ for kind in modules.BY_SPEC}
-        | {"delayed", "current", "cast", "gemm", "fp8_weights", "amp", *BLOCK_RECIPES}
-    )
+    modules: frozenset[type] = frozenset(modules.BY_SPEC)
+    recipes = frozenset({"delayed", "current", *blocks.WIDTHS})
+    rolls_zero_amax = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.emulated = frozenset(r for r in BLOCK_RECIPES if not block_gemm.has_kernel(r, device))
+        self.emulated = frozenset(r for r in blocks.WIDTHS if not block_gemm.has_kernel(r, device))
 
     def build(
         self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
@@ -35,6 +34,9 @@ class TorchTarget:
 
     def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
         return linear.autocast(recipe)
+
+    def amp(self, dtype: torch.dtype) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, dtype)
 
     def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
         amax = casts.amax_of(x)

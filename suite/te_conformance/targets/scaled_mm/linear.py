@@ -64,7 +64,7 @@ class Gemm(nn.Module):
         dtype = torch.get_autocast_dtype(device) if amp else x.dtype
         bias = None if bias is None else bias.to(dtype)
         rows = x.reshape(-1, x.shape[-1])
-        if _recipe.in_blocks:
+        if _recipe.blocks:
             y = BlockLinear.apply(rows, weight, bias, _recipe, dtype)
         else:
             y = _Fp8Linear.apply(rows, weight, bias, self, _recipe, dtype, torch.is_grad_enabled())

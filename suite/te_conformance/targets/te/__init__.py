@@ -19,23 +19,18 @@ from te_conformance import spec as specs
 from te_conformance.machine.capabilities import release
 from te_conformance.machine.description import TeInstall
 from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
-from te_conformance.targets.base import BlockCast, Cast, ScalingState, dtype_of, load_weights
+from te_conformance.targets.base import Cast, ScalingState, dtype_of, load_weights
 from te_conformance.targets.te import blocks, meta
 from te_conformance.targets.te.modules import construct
 
-_RECIPES = {
-    "delayed": "DelayedScaling",
-    "current": "Float8CurrentScaling",
-    "block_scaling": "Float8BlockScaling",
-    "mxfp8": "MXFP8BlockScaling",
-    "nvfp4": "NVFP4BlockScaling",
+_RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling"} | {
+    name: recipe.class_name for name, recipe in blocks.RECIPES.items()
 }
-_SUPPORT_QUERIES = {
-    "fp8": "is_fp8_available",
-    "block_scaling": "is_fp8_block_scaling_available",
-    "mxfp8": "is_mxfp8_available",
-    "nvfp4": "is_nvfp4_available",
+_SUPPORT_QUERIES = {"fp8": "is_fp8_available"} | {
+    name: recipe.support_query for name, recipe in blocks.RECIPES.items()
 }
+NORMS_NEED_NVRTC = (2, 18)
+"""From this release on, a default build compiles its norms at run time."""
 
 
 def probe(has_gpu: bool) -> TeInstall:
@@ -77,19 +72,18 @@ def _with_fused_qkv(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 class TeTarget:
     name = "te"
+    modules: frozenset[type] = frozenset(get_args(ModuleSpec))
     emulated: frozenset[str] = frozenset()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.te = import_module("transformer_engine.pytorch")
-        self.recipes = import_module("transformer_engine.common.recipe")
+        self.te_recipes = import_module("transformer_engine.common.recipe")
         self.version = release(import_module("transformer_engine").__version__)
-        self.features = frozenset(
-            {kind.__name__ for kind in get_args(ModuleSpec)}
-            | {name for name, kind in _RECIPES.items() if hasattr(self.recipes, kind)}
-            | {"cast", "gemm", "fp8_weights", "amp"}
-            | ({"rolls_zero_amax"} if os.getenv("NVTE_UNFUSED_FP8_UPDATE") == "1" else set())
+        self.recipes = frozenset(
+            n for n, kind in _RECIPES.items() if hasattr(self.te_recipes, kind)
         )
+        self.rolls_zero_amax = os.getenv("NVTE_UNFUSED_FP8_UPDATE") == "1"
 
     def build(
         self,
@@ -98,7 +92,6 @@ class TeTarget:
         stored_as: Recipe | None = None,
         **options: object,
     ) -> nn.Module:
-        """`options` go to TE's constructor."""
         options |= {"params_dtype": dtype_of(weights), "device": self.device}
         if stored_as and isinstance(spec, specs.TransformerLayer):  # TE cannot split an FP8 weight.
             options |= {"fuse_qkv_params": True, "qkv_weight_interleaved": False}
@@ -110,6 +103,9 @@ class TeTarget:
     def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
         return self._region(recipe) if recipe else nullcontext()
 
+    def amp(self, dtype: torch.dtype) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, dtype)
+
     def cast(self, x: Tensor, format: Format, scale: Tensor | None = None) -> Cast:
         quantizer = self._quantizer(format, scale)
         fp8 = quantizer(x)
@@ -118,11 +114,11 @@ class TeTarget:
         amax = None if scale is None else quantizer.amax.reshape(())
         return Cast((fp8._data, *transposed), fp8._scale_inv.reshape(()), amax)
 
-    def cast_blocks(
-        self, x: Tensor, recipe: Recipe, operand: Operand, for_gemm: bool = False
-    ) -> tuple[BlockCast, BlockCast]:
-        """With `for_gemm`, TE stores the scales as cuBLAS reads them, and they are turned back."""
-        return blocks.CASTS[recipe.scaling](x, operand, for_gemm)
+    def cast_blocks(self, x: Tensor, recipe: Recipe, operand: Operand) -> blocks.Copies:
+        return blocks.RECIPES[recipe.scaling].cast(x, operand, False)
+
+    def cast_swizzled(self, x: Tensor, recipe: Recipe, operand: Operand) -> blocks.Copies:
+        return blocks.RECIPES[recipe.scaling].cast(x, operand, True)
 
     def decode_mxfp8(self, codes: Tensor, scale_codes: Tensor) -> Tensor:
         return blocks.decode_mxfp8(codes, scale_codes)
@@ -186,10 +182,10 @@ class TeTarget:
         return self.te.fp8_autocast(fp8_recipe=self._recipe(recipe), **options)
 
     def _recipe(self, recipe: Recipe) -> object:
-        format = self.recipes.Format[recipe.format]
+        format = self.te_recipes.Format[recipe.format]
         if recipe.scaling != "delayed":
-            return getattr(self.recipes, _RECIPES[recipe.scaling])(fp8_format=format)
-        return self.recipes.DelayedScaling(
+            return getattr(self.te_recipes, _RECIPES[recipe.scaling])(fp8_format=format)
+        return self.te_recipes.DelayedScaling(
             fp8_format=format,
             margin=recipe.margin,
             amax_history_len=recipe.history,

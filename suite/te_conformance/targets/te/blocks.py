@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -106,8 +106,17 @@ def decode_mxfp8(codes: Tensor, scale_codes: Tensor) -> Tensor:
     return cast.dequantize(dtype=torch.float32)
 
 
-CASTS: dict[str, Callable[[Tensor, Operand, bool], Copies]] = {
-    "block_scaling": _block_scaling,
-    "mxfp8": _mxfp8,
-    "nvfp4": _nvfp4,
+class TeRecipe(NamedTuple):
+    class_name: str
+    support_query: str
+    """The method of TE's global state that says whether this GPU runs it."""
+    cast: Callable[[Tensor, Operand, bool], Copies]
+
+
+RECIPES = {
+    "block_scaling": TeRecipe(
+        "Float8BlockScaling", "is_fp8_block_scaling_available", _block_scaling
+    ),
+    "mxfp8": TeRecipe("MXFP8BlockScaling", "is_mxfp8_available", _mxfp8),
+    "nvfp4": TeRecipe("NVFP4BlockScaling", "is_nvfp4_available", _nvfp4),
 }

@@ -1,79 +1,14 @@
-"""Plain descriptions of modules and precisions: the only thing references and targets share.
-
-Parameters carry Transformer Engine's names, so one set of weights loads on every target.
-"""
+"""Modules as plain data. Parameters have TE's names, so the same weights load on any target."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
-Format = Literal["E4M3", "E5M2"]
-Operand = Literal["input", "weight", "gradient"]
 Bias = Literal["on", "off", "returned"]
 NormKind = Literal["LayerNorm", "RMSNorm"]
 Mask = Literal["causal", "no_mask", "padding", "padding_causal"]
 Shapes = dict[str, tuple[int, ...]]
 
-OPERANDS: tuple[Operand, ...] = ("input", "weight", "gradient")
 NORM_EPS = 1e-5
-BLOCK_RECIPES = ("block_scaling", "mxfp8", "nvfp4")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How GEMM operands are quantized. Margin, history and algorithm are delayed scaling's."""
-
-    scaling: Literal["delayed", "current", "block_scaling", "mxfp8", "nvfp4"]
-    format: Literal["HYBRID", "E4M3", "E5M2"] = "HYBRID"
-    margin: int = 0
-    history: int = 16
-    amax_algo: Literal["max", "most_recent"] = "max"
-    attention: bool = False
-    """Whether attention itself runs in FP8 too."""
-
-    @property
-    def in_blocks(self) -> bool:
-        return self.scaling in BLOCK_RECIPES
-
-    def format_of(self, operand: Operand) -> Format:
-        if self.format == "HYBRID":
-            return "E5M2" if operand == "gradient" else "E4M3"
-        return self.format
-
-    def __str__(self) -> str:
-        if self.scaling == "nvfp4":  # Its format is that of the scales.
-            return self.scaling
-        unusual = {
-            "attention": self.attention,
-            f"margin{self.margin}": self.margin != Recipe.margin,
-            f"history{self.history}": self.history != Recipe.history,
-            self.amax_algo: self.amax_algo != Recipe.amax_algo,
-        }
-        return "_".join([self.scaling, self.format.lower(), *filter(unusual.get, unusual)])
-
-
-@dataclass(frozen=True)
-class Precision:
-    """The dtype of parameters and activations, and the FP8 recipe of the GEMMs, if any."""
-
-    dtype: torch.dtype
-    recipe: Recipe | None = None
-
-    def __str__(self) -> str:
-        dtype = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[self.dtype]
-        return f"{dtype}_{self.recipe}" if self.recipe else dtype
-
-
-FP32 = Precision(torch.float32)
-BF16 = Precision(torch.bfloat16)
-FP16 = Precision(torch.float16)
-DELAYED = Precision(torch.bfloat16, Recipe("delayed"))
-CURRENT = Precision(torch.bfloat16, Recipe("current"))
-BLOCK_SCALING = Precision(torch.bfloat16, Recipe("block_scaling", "E4M3"))
-MXFP8 = Precision(torch.bfloat16, Recipe("mxfp8", "E4M3"))
-NVFP4 = Precision(torch.bfloat16, Recipe("nvfp4", "E4M3"))
-IN_BLOCKS = [BLOCK_SCALING, MXFP8, NVFP4]
 
 
 @dataclass(frozen=True)
