@@ -1,6 +1,7 @@
 """Importing this, as `pytest -p simulated_gpu.plugin` does, gives the process its card."""
 
 import os
+import sys
 from functools import partial
 
 import pytest
@@ -20,6 +21,7 @@ def _over_gloo(init, backend=None, *args, **kwargs):
 
 
 vars(torch.cuda).update(runtime.functions(CARD), SIMULATED=True)
+sys.modules["torchao"] = None  # It would call CUDA kernels of its own.
 torch.version.cuda = "13.0"
 torch.jit.script = lambda function: function  # TorchScript would run past the mode.
 torch.Generator = devices.Generator

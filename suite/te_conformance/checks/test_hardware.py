@@ -29,7 +29,7 @@ pytestmark = [
 ]
 
 SEEN_AS_PUBLISHED: set[tuple[int, int]] = set()
-"""Compute capabilities on which the probe has been seen to find the published adder."""
+"""Compute capabilities on which the measured accumulator has matched the published one."""
 
 Multiply = Callable[[Tensor, Tensor, bool, Format], Tensor]
 
@@ -58,15 +58,12 @@ def test_the_device_adds_as_its_architecture_does(
     found = probe.probe(lambda a, b, fast: multiply(a, b, fast, "E5M2"))
     capability = machine.gpu.capability if machine.gpu else (0, 0)
     published = probe.published(capability)
-    remark = (
-        ""
-        if not published
-        else "; as published"
-        if found == published
-        else f"; the published one {published}"
-    )
-    evidence.notes.append(f"accumulator: {found}{remark}")
-    if capability in SEEN_AS_PUBLISHED:
+    judged = capability in SEEN_AS_PUBLISHED
+    note = f"accumulator{'' if judged else ' (measured, not judged)'}: {found}"
+    if published:
+        note += "; as published" if found == published else f"; the published one {published}"
+    evidence.notes.append(note)
+    if judged:
         why = "cards of this architecture have been seen to add as published"
         expect(Measure("differences", found != published, why, high=0, where=evidence.notes[-1]))
 

@@ -11,8 +11,15 @@ from te_conformance.store.files import BadFile
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
-    if args[:1] == ["run"]:  # All that follows is pytest's, `--help` included.
-        return run.run(args[1:])
+    try:
+        # All that follows `run` is pytest's, `--help` included.
+        return run.run(args[1:]) if args[:1] == ["run"] else _other_command(args)
+    except (BadFile, OSError, argparse.ArgumentTypeError) as error:
+        print(f"te-conformance: {error}", file=sys.stderr)
+        return 2
+
+
+def _other_command(args: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="te-conformance")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -23,8 +30,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and "pytest_args" not in options:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.pytest_args = rest
-    try:
-        return options.command(options)
-    except (BadFile, OSError, argparse.ArgumentTypeError) as error:
-        print(f"te-conformance: {error}", file=sys.stderr)
-        return 2
+    return options.command(options)

@@ -14,6 +14,7 @@ from te_conformance.machine import inventory
 from te_conformance.nodes import fleet, health, launch
 from te_conformance.report import pages
 from te_conformance.report.timings import aligned
+from te_conformance.store import report_folder
 from te_conformance.store.files import BadFile
 
 
@@ -56,6 +57,8 @@ def _node(options: argparse.Namespace) -> int:
     refusal.unlink(missing_ok=True)
     if len(uuids) < wanted:
         message = f"ERROR: {wanted} GPU(s) are required, and {len(uuids)} are visible"
+        for folder in root.glob("*"):
+            report_folder.discard(folder)
         refusal.parent.mkdir(parents=True, exist_ok=True)
         refusal.write_text(message + "\n")  # For `fleet` to find.
         print(message, file=sys.stderr)

@@ -8,6 +8,8 @@ SHOWN = 6
 
 @dataclass(frozen=True)
 class Measure:
+    """`got` must lie within `low` and `high`, for the reason in `why`."""
+
     subject: str
     got: float
     why: str
@@ -16,6 +18,9 @@ class Measure:
     best: float = 0.0
     """What a flawless result would measure."""
     where: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "got", float(self.got))  # A tensor of one element will do.
 
     @property
     def passed(self) -> bool:
@@ -55,8 +60,12 @@ class Expectations:
         if not measures:
             raise AssertionError("nothing was measured")
         for measure in measures:
+            if (measure.low, measure.high) == (-math.inf, math.inf):
+                raise ValueError(f"{measure.subject!r} cannot fail: give it `low` or `high`")
             before = self.closest.get(measure.subject, measure)
-            self.closest[measure.subject] = max(before, measure, key=lambda m: m.used)
+            self.closest[measure.subject] = max(
+                before, measure, key=lambda m: (not m.passed, m.used)
+            )
         missed = [str(measure) for measure in measures if not measure.passed]
         if missed:
             more = [f"and {len(missed) - SHOWN} more"] if len(missed) > SHOWN else []

@@ -11,7 +11,7 @@ from pathlib import Path
 from te_conformance.machine import inventory, nvml
 from te_conformance.machine.inventory import Slot
 from te_conformance.nodes.launch import last_words, run_on_each
-from te_conformance.store import results
+from te_conformance.store import report_folder, results
 from te_conformance.store.files import BadFile
 
 SECONDS = 42.0  # With start and clean-up, under 45. Slurm kills a health check at 60.
@@ -50,6 +50,9 @@ def check(expected_gpus: int, seconds: float, report: Path | None) -> list[Findi
     if not answers:
         return [Finding(Health.HARDWARE_FAULT, "NVML does not answer")]
     broken, slots = answers[0]
+    if report:
+        for slot in slots:
+            report_folder.discard(report / slot.uuid)
     if broken:
         return [Finding(Health.SOFTWARE_FAULT, broken)]
 

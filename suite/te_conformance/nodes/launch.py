@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from te_conformance import processes
+from te_conformance.store import report_folder
 
 LOG = "output.log"
 NEIGHBOURS = "TE_CONFORMANCE_NEIGHBOURS"
@@ -29,8 +30,7 @@ def run_on_each(
 
 
 def _start(uuid: str | None, folder: Path, args: Sequence[str], count: int) -> processes.Child:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.json").unlink(missing_ok=True)  # It must not pass for this run's.
+    report_folder.claim(folder).release()  # Before its log is replaced.
     threads = os.getenv("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // count)))
     environment = {"OMP_NUM_THREADS": threads, NEIGHBOURS: str(count - 1)}
     if uuid:

@@ -3,6 +3,7 @@
 pytest_plugins = [
     f"{__name__}.{part}"
     for part in (
+        "startup",
         "options",
         "workers",
         "session",
@@ -14,6 +15,7 @@ pytest_plugins = [
         "safety",
         "records",
         "verdict",
+        "terminal",
         "reporting",
     )
 ] + ["te_conformance.checks.fixtures"]

@@ -1,22 +1,17 @@
 """Loads the baseline before anything is timed, and sums up and saves when the run ends."""
 
-import os
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import pytest
 from pytest_benchmark.utils import PercentageRegressionCheck
 
-from te_conformance.plugin.session import CONTEXT
-from te_conformance.plugin.verdict import NOTES
-from te_conformance.report import timings
-from te_conformance.store import baselines, upgrades
-from te_conformance.store.baselines import Entry
+from te_conformance.plugin.session import CONTEXT, NOTES, PROBLEMS, runs_nothing
+from te_conformance.store import baselines
 from te_conformance.store.files import BadFile
 from te_conformance.store.timings import TimingResult
-from te_conformance.timing.catalogue import CATALOGUE
-from te_conformance.timing.verdict import changed_stack
+from te_conformance.timing import saved_runs, saving
+from te_conformance.timing.comparison import Comparison
 
 BASELINES = pytest.StashKey["Baselines"]()
 
@@ -30,57 +25,75 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(config.stash[BASELINES])
 
 
+class OnlyForOtherTests(PercentageRegressionCheck):  # type: ignore[misc]
+    """For our benchmarks, the same percentage is the threshold of our own rule."""
+
+    def fails(self, current: Any, compared: Any) -> str | None:
+        return None if saved_runs.is_ours(current.extra_info) else super().fails(current, compared)
+
+
 class Baselines:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
         self.config, self.machine = config, config.stash[CONTEXT].machine
         self.required = "baseline" in option.require
-        self.comparing = option.benchmark_compare is True or self.required
+        self.run_id = (
+            option.benchmark_compare if isinstance(option.benchmark_compare, str) else None
+        )
+        self.comparing = bool(option.benchmark_compare) or self.required
         self.saving = option.save_baseline or option.extend_baseline
         self.results: list[TimingResult] = []
         self.destination = baselines.folders(option.baselines)[0] / f"{self.machine.model}.json"
         self._refuse_traps()
 
-        self.threshold = self._take_threshold() if self.comparing else None
-        self.source = (
-            baselines.find(self.machine.model, option.baselines) if self.comparing else None
-        )
-        self.entries: dict[str, Entry] = (
-            baselines.load(self.source).benchmarks if self.source else {}
-        )
-        if self.required and not self.source:
-            raise pytest.UsageError(f"--require baseline: {self._nowhere()}")
-        if self.saving:
-            self._check_destination()
+        self.options = self._options_to_repeat()
+        self.threshold = self._take_threshold()
+        self.comparison = self._from_baseline_file() if self.comparing and not self.run_id else None
+        if self.saving and (refusal := saving.why_unwritable(self.destination)):
+            raise pytest.UsageError(f"cannot save a baseline: {refusal}; use --baselines=DIR")
 
-    def predates(self, result: TimingResult) -> bool:
-        """Whether the baseline is older than this workload, and so could not have timed it."""
-        return upgrades.is_newer(result.key, result.entry.workload_version, self.entries)
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.results:
-            terminalreporter.section(f"timings on {self.machine.device}")
-            for line in timings.table(self.results) + timings.findings(self.results):
-                terminalreporter.line(line)
+    def pytest_sessionstart(self) -> None:
+        """By now pytest-benchmark has loaded the run that `--benchmark-compare=ID` names."""
+        if self.run_id:
+            runs = self.config._benchmarksession.compared_mapping  # type: ignore[attr-defined]
+            benchmarks = (benchmark for run in runs.values() for benchmark in run.values())
+            try:
+                entries = saved_runs.entries(benchmarks, self.machine.model)
+            except ValueError as error:
+                raise pytest.UsageError(f"--benchmark-compare={self.run_id}: {error}") from error
+            source = ", ".join(map(str, runs))
+            self.comparison = Comparison(entries, source, self.required, self.threshold)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.config.option.collectonly:
+        if runs_nothing(self.config):
             return
-        notes, problems = self.config.stash[NOTES], []
-        if self.comparing:
-            gaps = self._gaps()
-            notes += self._comparison() + self._upgraded() + gaps
+        notes, problems = self.config.stash[NOTES], self.config.stash[PROBLEMS]
+        # pytest-benchmark would raise for these, after the report is written.
+        regressions = self.config._benchmarksession.performance_regressions  # type: ignore[attr-defined]
+        problems += [f"--benchmark-compare-fail: {name}: {how}" for name, how in regressions]
+        regressions.clear()
+        if self.comparison:
+            targets = self.config.stash[CONTEXT].targets
+            gaps = self.comparison.gaps(self.results, targets)
+            notes += self.comparison.summary(self.results)
+            notes += self.comparison.notices(self.results, targets) + gaps
             problems += ["--require baseline is not met"] * bool(gaps and self.required)
         elif self.results and not self.saving:
             notes.append("speed: measured, not judged (--benchmark-compare does that)")
         if self.saving:
-            if refusal := self._save(session):
+            option = self.config.option
+            passed = session.exitstatus == pytest.ExitCode.OK
+            refusal = saving.why_unfit(self.results, passed) or saving.save(
+                self.destination,
+                self.machine.device,
+                self.results,
+                option.baseline_note,
+                option.extend_baseline,
+            )
+            if refusal:
                 problems.append(f"baseline not saved: {refusal}")
             else:
                 notes.append(f"baseline: saved {len(self.results)} timings in {self.destination}")
-        notes += problems
-        if problems and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _refuse_traps(self) -> None:
         """Each of these would otherwise end green without having compared or saved anything."""
@@ -98,8 +111,6 @@ class Baselines:
                 isinstance(run_id, str)
                 and (Path(run_id).is_dir() or run_id.partition("::")[0].endswith(".py"))
             ),
-            "--require baseline cannot be met by --benchmark-compare=ID": self.required
-            and isinstance(run_id, str),
             "--benchmark-compare-fail needs --benchmark-compare": option.benchmark_compare_fail
             and not (run_id or self.required),
             "--benchmark-compare-fail is given twice, and only the last would count": (
@@ -111,98 +122,48 @@ class Baselines:
             if applies:
                 raise pytest.UsageError(message)
 
-    def _take_threshold(self) -> float | None:
-        """From here on pytest-benchmark compares nothing: it passes too much."""
+    def _options_to_repeat(self) -> list[str]:
+        """For a rerun command."""
         option = self.config.option
-        checks = option.benchmark_compare_fail or []
-        option.benchmark_compare, option.benchmark_compare_fail = [], None
-        if not all(
-            isinstance(c, PercentageRegressionCheck) and c.field == "median" for c in checks
-        ):
+        if not self.comparing:
+            return []
+        limits = [
+            f"{c.field}:{c.threshold}{'%' * isinstance(c, PercentageRegressionCheck)}"
+            for c in option.benchmark_compare_fail or []
+        ]
+        return [
+            *(["--benchmark-compare-fail", *limits] if limits else []),
+            *[f"--benchmark-storage={option.benchmark_storage}"] * bool(self.run_id),
+            f"--benchmark-compare={self.run_id}" if self.run_id else "--benchmark-compare",
+            *[f"--baselines={option.baselines}"] * bool(option.baselines),
+            *["--require=baseline"] * self.required,
+        ]
+
+    def _take_threshold(self) -> float | None:
+        """Without an id, pytest-benchmark compares nothing from here on: it passes too much."""
+        option = self.config.option
+        limits = option.benchmark_compare_fail or []
+        ours = [
+            c for c in limits if isinstance(c, PercentageRegressionCheck) and c.field == "median"
+        ]
+        others = [limit for limit in limits if limit not in ours]
+        if self.run_id:
+            others += [OnlyForOtherTests(limit.field, limit.threshold) for limit in ours]
+        elif others:
             raise pytest.UsageError(
                 "baselines are compared by median: write --benchmark-compare-fail=median:10%"
             )
-        return min((check.threshold / 100 for check in checks), default=None)
+        option.benchmark_compare, option.benchmark_compare_fail = self.run_id or [], others or None
+        return min((limit.threshold / 100 for limit in ours), default=None)
 
-    def _check_destination(self) -> None:
-        if self.destination.exists():
-            baselines.load(self.destination)
-        folder = next(parent for parent in self.destination.parents if parent.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise pytest.UsageError(
-                f"cannot save a baseline: {folder} is not a writable folder; use --baselines=DIR"
-            )
-
-    def _nowhere(self) -> str:
-        folders = " or ".join(map(str, baselines.folders(self.config.option.baselines)))
-        return f"there is no {self.destination.name} in {folders}; --save-baseline makes one"
-
-    def _comparison(self) -> list[str]:
-        if not self.source or not self.results:
-            return []
-        counts = Counter(result.verdict for result in self.results)
-        words = ", ".join(f"{n} {word}" for word, n in counts.items())
-        causes = Counter(r.cause for r in self.results if r.verdict == "inconclusive")
-        changed = {
-            changed_stack(self.entries[result.key], result.entry)
-            for result in self.results
-            if result.key in self.entries
-        }
-        return [
-            f"speed: {words}, against {_briefly(self.source)}",
-            *(f"inconclusive ({n}): {cause}" for cause, n in causes.items()),
-            *(f"changed since the baseline: {change}" for change in sorted(changed) if change),
-        ]
-
-    def _upgraded(self) -> list[str]:
-        """Gaps that a newer release of the suite opened. They are not the user's doing."""
-        newer = ", ".join(result.key for result in self.results if self.predates(result))
-        retired = ", ".join(key for key, entry in self._gone() if upgrades.is_retired(key, entry))
-        notices = {
-            "newer than the baseline, so not judged (--save-baseline adds them)": newer,
-            "retired since the baseline": retired,
-        }
-        return [f"notice: {what}: {keys}" for what, keys in notices.items() if keys]
-
-    def _gone(self) -> list[tuple[str, Entry]]:
-        existing = {str(entry.workload) for entry in CATALOGUE}
-        return [
-            (key, entry)
-            for key, entry in self.entries.items()
-            if key.partition("/")[0] in self.config.stash[CONTEXT].targets
-            and key.partition("/")[2] not in existing
-        ]
-
-    def _gaps(self) -> list[str]:
-        if not self.source:
-            return [f"speed: no baseline, so nothing was judged: {self._nowhere()}"]
-        vanished = [key for key, entry in self._gone() if not upgrades.is_retired(key, entry)]
-        new = [r.key for r in self.results if r.verdict == "no baseline" and not self.predates(r)]
-        judged = any(result.verdict in ("same", "faster", "slower") for result in self.results)
-        return (
-            [f"no baseline for: {', '.join(new)}"] * bool(new)
-            + [f"vanished or renamed since the baseline: {', '.join(vanished)}"] * bool(vanished)
-            + ["speed: nothing could be judged"] * (not judged)
-        )
-
-    def _save(self, session: pytest.Session) -> str | None:
-        """Returns why it did not."""
-        if not self.results:
-            return "nothing was timed"
-        if session.exitstatus != pytest.ExitCode.OK:
-            return "the run did not pass"
-        if disturbed := next((result for result in self.results if result.disturbance), None):
-            return f"{disturbed.disturbance} during {disturbed.key}"
-        note = {"note": self.config.option.baseline_note}
-        entries = {result.key: result.entry.model_copy(update=note) for result in self.results}
-        extend = self.config.option.extend_baseline
-        try:
-            self.destination.parent.mkdir(parents=True, exist_ok=True)
-            baselines.save(self.destination, self.machine.device, entries, extend)
-        except (BadFile, OSError) as error:
-            return str(error)
-        return None
-
-
-def _briefly(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    def _from_baseline_file(self) -> Comparison:
+        site = self.config.option.baselines
+        if path := baselines.find(self.machine.model, site):
+            shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+            entries = baselines.load(path).benchmarks
+            return Comparison(entries, str(shown), self.required, self.threshold)
+        folders = " or ".join(map(str, baselines.folders(site)))
+        nowhere = f"there is no {self.destination.name} in {folders}; --save-baseline makes one"
+        if self.required:
+            raise pytest.UsageError(f"--require baseline: {nowhere}")
+        return Comparison({}, nowhere, self.required, self.threshold)

@@ -10,6 +10,7 @@ import torch
 
 from te_conformance.judge.measure import Expectations
 from te_conformance.machine.description import Machine
+from te_conformance.plugin.selection import TARGET_NAME
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.store.results import Evidence
 from te_conformance.targets.base import Gemms, Target
@@ -17,9 +18,15 @@ from te_conformance.targets.base import Gemms, Target
 PROGRESS_EVERY_SECONDS = 10
 
 
+@pytest.fixture(name=TARGET_NAME)
+def unparametrized() -> None:
+    """Collection replaces this with each target's name, wherever it sees `target` used."""
+    pytest.fail("a check must take `target` as an argument of a pytest function", pytrace=False)
+
+
 @pytest.fixture
-def target(request: pytest.FixtureRequest) -> Iterator[Target]:
-    chosen = request.config.stash[CONTEXT].targets[request.param]
+def target(request: pytest.FixtureRequest, te_conformance_target_name: str) -> Iterator[Target]:
+    chosen = request.config.stash[CONTEXT].targets[te_conformance_target_name]
     chosen.reset()
     torch.manual_seed(request.config.option.seed)  # Stochastic rounding draws from it.
     yield chosen

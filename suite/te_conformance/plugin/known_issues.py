@@ -9,9 +9,8 @@ import pytest
 from te_conformance.machine.capabilities import dotted, te_is_newer_than_known
 from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS, PACKAGE
-from te_conformance.plugin.selection import DEFINED, is_check, parameters
-from te_conformance.plugin.session import CONTEXT
-from te_conformance.plugin.verdict import NOTES
+from te_conformance.plugin.selection import DEFINED, is_check, target_of
+from te_conformance.plugin.session import CONTEXT, NOTES
 from te_conformance.store import known_issues
 from te_conformance.store.files import BadFile
 from te_conformance.store.known_issues import Issue
@@ -90,7 +89,7 @@ class KnownIssues:
 
 
 def _covers(issue: Issue, item: pytest.Item) -> bool:
-    return issue.matches(item.name) and (not issue.te or parameters(item)["target"] == "te")
+    return issue.matches(item.name) and (not issue.te or target_of(item).name == "te")
 
 
 def _reason(issue: Issue) -> str:

@@ -16,9 +16,9 @@ SUBJECTS = {
     "numerics": "modules against float64 references",
     "scaling": "casts, scales and amax history",
     "training": "a GPT trained to a loss threshold",
-    "state": "what needs several steps or a call order: resume, recompute, caches, graphs",
+    "state": "multi-step behaviour: resume, recompute, caches, graphs",
     "distributed": "several ranks; on GPUs it needs two",
-    "hardware": "how the tensor cores add, and a soak",
+    "hardware": "the tensor cores' accumulator, and a soak test",
 }
 MARKERS = SUBJECTS | {
     "fp8": "a check of a quantized recipe, or its BF16 control",
@@ -57,7 +57,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="NAME",
         action="append",
         default=[],
-        help=f"fail without it; repeatable: {', '.join(REQUIREMENTS)}, gpus=N. fp8 is tensor cores",
+        help=f"fail unless such a check passes; repeatable: {', '.join(REQUIREMENTS)}, gpus=N",
+    )
+    add(
+        "--checks",
+        metavar="PATH",
+        type=Path,
+        action="append",
+        default=[],
+        help="a file or folder of your own checks, to run beside ours; write it as --checks=PATH",
     )
     add("--seed", type=seed, default=1234, help="seeds tensors and Hypothesis (default: 1234)")
     add("--cpu", action="store_true", help="test the CPU even where there is a GPU")

@@ -9,13 +9,16 @@ from typing import Any
 import pytest
 
 from te_conformance.judge.measure import Expectations, Measure
+from te_conformance.machine import requirements
+from te_conformance.paths import RUN_INI
+from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.options import SUBJECTS
 from te_conformance.plugin.safety import REPEATED
-from te_conformance.plugin.selection import is_check, parameters
-from te_conformance.plugin.session import CONTEXT
-from te_conformance.store.results import Check, Evidence, Measured, Outcome
+from te_conformance.plugin.selection import is_check, is_custom, target_of
+from te_conformance.store.results import CUSTOM, Check, Evidence, Measured, Outcome
 
 KINDS = [*SUBJECTS, "benchmark"]
+PLUGIN = "te_conformance.plugin"
 CLOSEST_MEASURES = 3
 MESSAGE_CHARACTERS = 4000
 
@@ -27,7 +30,10 @@ def pytest_runtest_makereport(
     report = yield
     if is_check(item) and (report.when == "call" or not report.passed):
         check = _record(item, call, report)
-        report.check = check.model_dump_json()  # As text it also arrives from xdist's workers.
+        # As plain data, they also arrive from xdist's workers.
+        report.check = check.model_dump_json()
+        report.shown = requirements.shown_by(check.target, _markers(item), bool(check.emulated))
+        report.traceback = report.longreprtext if report.failed else ""
         if report.failed and hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("to rerun", check.rerun)
     return report
@@ -49,8 +55,7 @@ def check_in(report: pytest.TestReport) -> Check | None:
 
 
 def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Check:
-    markers = {marker.name for marker in item.iter_markers()}
-    target = item.config.stash[CONTEXT].targets[str(parameters(item)["target"])]
+    markers, target = _markers(item), target_of(item)
     fixtures = getattr(item, "funcargs", None) or {}
     name, _, rest = _split(item.name)
     outcome: Outcome = report.outcome
@@ -67,7 +72,7 @@ def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Chec
         name=name,
         target=target.name,
         parameters=rest,
-        kind=next(kind for kind in KINDS if kind in markers),
+        kind=CUSTOM if is_custom(item) else next(kind for kind in KINDS if kind in markers),
         quantized="quantized" in markers,
         emulated=sorted(markers & target.emulated),
         outcome=outcome,
@@ -78,6 +83,10 @@ def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Chec
         measures=_measures(fixtures.get("expect", Expectations())),
         evidence=fixtures.get("evidence", Evidence()),
     )
+
+
+def _markers(item: pytest.Item) -> set[str]:
+    return {marker.name for marker in item.iter_markers()}
 
 
 def _split(name: str) -> tuple[str, str, str]:
@@ -106,13 +115,21 @@ def _stored(measure: Measure) -> Measured:
 
 
 def _rerun(item: pytest.Item) -> str:
+    """Keeps every option that can change the outcome."""
     option, fixtures = item.config.option, getattr(item, "fixturenames", ())
     command = shlex.split(os.environ.get("TE_CONFORMANCE_COMMAND", "pytest"))
-    command += ["-k", item.name, f"--level={option.level}", f"--seed={option.seed}"]
+    plugins = [name for name in option.plugins if name != "no:cacheprovider"]
+    if is_custom(item):
+        command.append("::".join([os.path.relpath(item.path), item.nodeid.partition("::")[2]]))
+        plugins.append(PLUGIN)  # A checkout's conftest does not reach a file outside it.
+    else:
+        command += ["-k", item.name]
+    command += [f"--level={option.level}", f"--seed={option.seed}"]
+    command += [f"--target={target_of(item).name}"] * bool(option.target) + ["--cpu"] * option.cpu
+    command += [f"--known-issues={path}" for path in option.known_issues]
     if "timed" in fixtures:
-        command += ["--benchmark-compare"] + [f"--baselines={option.baselines}"] * bool(
-            option.baselines
-        )
+        command += item.config.stash[BASELINES].options
     if "soak_seconds" in fixtures:
-        command += [f"--soak={option.soak:.0f}s" if option.soak >= 1 else "--soak=1s"]
-    return shlex.join(command + ["--cpu"] * option.cpu)
+        command += [f"--soak={max(1, option.soak):.0f}s"]
+    built_in = {PLUGIN} if item.config.inipath == RUN_INI else set()
+    return shlex.join(command + [f"-p{p}" for p in dict.fromkeys(plugins) if p not in built_in])

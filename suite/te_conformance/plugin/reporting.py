@@ -1,17 +1,18 @@
 """`--report=DIR`: results reach the disk as they come."""
 
 import socket
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from te_conformance import __version__
 from te_conformance.plugin.records import check_in
-from te_conformance.plugin.session import CONTEXT
-from te_conformance.plugin.verdict import NOTES, VERDICT
+from te_conformance.plugin.session import CONTEXT, NOTES
+from te_conformance.plugin.verdict import VERDICT
 from te_conformance.report import pages
-from te_conformance.store import results
+from te_conformance.store import report_folder, results
 from te_conformance.store.results import Ending, Setting
 
 
@@ -20,13 +21,14 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if config.option.report and VERDICT in config.stash:
         try:
-            config.pluginmanager.register(Report(config, config.option.report))
+            config.pluginmanager.register(Report(session, config.option.report))
         except OSError as error:
             raise pytest.UsageError(f"cannot write the report: {error}") from error
 
 
 class Report:
-    def __init__(self, config: pytest.Config, folder: Path) -> None:
+    def __init__(self, session: pytest.Session, folder: Path) -> None:
+        self.session, config = session, session.config
         machine, self.folder = config.stash[CONTEXT].machine, folder.resolve()
         self.setting = Setting(
             started=results.now(),
@@ -42,26 +44,49 @@ class Report:
             level=config.option.level,
         )
         self.running: list[str] = []
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.failed: set[str] = set()
+        config.add_cleanup(report_folder.claim(self.folder).release)
         self.writer = results.Writer(self.folder, self.setting)
         pages.write_unfinished(self.setting, [], self.folder)
         config.stash[NOTES].append(f"report: {folder / 'report.html'}")
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.running.append(nodeid.rpartition("::")[2])
-        self.writer.update(Ending(running=self.running))
-        pages.write_unfinished(self.setting, self.running, self.folder)
+        with self._stopping_on_error():
+            self.writer.update(Ending(running=self.running))
+            pages.write_unfinished(self.setting, self.running, self.folder)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if check := check_in(report):
-            self.running = [name for name in self.running if name != check.key]
-            self.writer.add(check, Ending(running=self.running))
+        check = check_in(report)
+        name = report.nodeid.rpartition("::")[2]
+        if check or report.when == "teardown":
+            self.running = [other for other in self.running if other != name]
+        if check and check.key not in self.failed:  # A retry does not replace a failure.
+            if check.outcome == "failed":
+                self.failed.add(check.key)
+            with self._stopping_on_error():
+                self.writer.add(check, Ending(running=self.running))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         yield
-        ending = session.config.stash[VERDICT].ending
-        running = self.running if ending.status == "incomplete" else []
-        self.writer.update(ending.model_copy(update={"running": running}))
-        self.writer.close()
-        pages.write(results.load(self.folder), self.folder)
+        verdict = session.config.stash[VERDICT]
+        running = self.running if verdict.ending.status == "incomplete" else []
+        with self._stopping_on_error():
+            self.writer.update(verdict.ending.model_copy(update={"running": running}))
+            pages.write(results.load(self.folder), self.folder)
+            self.writer.close()
+            return
+        session.exitstatus = pytest.ExitCode.INTERRUPTED
+        verdict.conclude(session)
+        with suppress(OSError):  # Keeps the checks, but nothing that says PASSED.
+            for page in ("summary.md", "report.html"):
+                (self.folder / page).unlink(missing_ok=True)
+            self.writer.update(Ending())
+
+    @contextmanager
+    def _stopping_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.session.shouldstop = f"cannot write the report in {self.folder}: {error.strerror}"

@@ -1,19 +1,22 @@
-"""Deadlines, second attempts, and stopping once CUDA is beyond use."""
+"""Deadlines, second attempts, and stopping after a fatal CUDA error."""
 
 import faulthandler
 import os
 import sys
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 import torch
 
+from te_conformance.judge.measure import Expectations
 from te_conformance.machine import detection
-from te_conformance.plugin.selection import is_check
+from te_conformance.plugin.selection import is_check, target_of
 from te_conformance.plugin.session import CONTEXT
 
 REPEATED = pytest.StashKey[bool]()
 """Whether a failed check failed again."""
+FIRST_FAILURE = pytest.StashKey[str]()
 
 MOST_REPEATS = 5
 # A second attempt would take too long, or would only read the first one's result.
@@ -51,13 +54,29 @@ class Safety:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         try:
-            return (yield)
+            yield
         except Exception:
             if self.on_gpu and (error := detection.cuda_error()):
                 item.session.shouldstop = f"CUDA is unusable after {item.name}: {error}"
             elif is_check(item):
                 self._repeat(item)
             raise
+        expect = getattr(item, "funcargs", {}).get("expect")
+        if is_check(item) and isinstance(expect, Expectations) and not expect.closest:
+            pytest.fail("nothing was measured: the check never called `expect`", pytrace=False)
+        if FIRST_FAILURE in item.stash:
+            item.stash[REPEATED] = False
+            pytest.fail(f"it passed on a retry, after: {item.stash[FIRST_FAILURE]}", pytrace=False)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # After xfail markers have had their say.
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        """A result that is wrong only sometimes is the sign of a bad card, so no retry hides it."""
+        report = yield
+        if report.failed and call.excinfo and is_check(item):
+            item.stash.setdefault(FIRST_FAILURE, call.excinfo.exconly())
+        return report
 
     def _start_deadline(self, item: pytest.Item) -> None:
         """A C thread prints each stack and ends the process. It needs no signal and no GIL."""
@@ -73,7 +92,7 @@ class Safety:
         if known or self.repeats >= MOST_REPEATS or NOT_REPEATED & fixtures.keys():
             return
         self.repeats += 1
-        fixtures["target"].reset()
+        target_of(item).reset()
         torch.manual_seed(self.option.seed)
         try:
             item.runtest()

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,16 +11,27 @@ import pytest
 from te_conformance.machine.capabilities import skip_reason
 from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS
-from te_conformance.plugin.session import CONTEXT, RunContext
-from te_conformance.spec import ModuleSpec, Precision, Recipe
+from te_conformance.plugin.session import CONTEXT, NOTES
+from te_conformance.spec import ModuleSpec, Precision, Recipe, label
 from te_conformance.targets import base
 
+TARGET_NAME = "te_conformance_target_name"
+"""The parameter behind the `target` fixture."""
 DEFINED = pytest.StashKey[list[pytest.Item]]()
 """Every collected check, also those of another level or device."""
 
 
 def is_check(item: pytest.Item) -> bool:
-    return item.path.resolve().is_relative_to(CHECKS)
+    """Whether it uses our `target` fixture. Another fixture of that name does not count."""
+    return TARGET_NAME in parameters(item)
+
+
+def is_custom(item: pytest.Item) -> bool:
+    return not item.path.resolve().is_relative_to(CHECKS)
+
+
+def target_of(item: pytest.Item) -> base.Target:
+    return item.config.stash[CONTEXT].targets[str(parameters(item)[TARGET_NAME])]
 
 
 def parameters(item: pytest.Item) -> dict[str, object]:
@@ -27,43 +39,78 @@ def parameters(item: pytest.Item) -> dict[str, object]:
 
 
 def pytest_make_parametrize_id(val: object) -> str | None:
-    return str(val) if dataclasses.is_dataclass(val) else None
+    """Users' own dataclasses are left to pytest: their text may hold an address."""
+    if isinstance(val, ModuleSpec):
+        return label(val)
+    ours = type(val).__module__.startswith("te_conformance.")
+    return str(val) if ours and dataclasses.is_dataclass(val) else None
 
 
 @pytest.hookimpl(tryfirst=True)  # So that every id starts with the target.
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "target" in metafunc.fixturenames and is_check(metafunc.definition):
-        metafunc.parametrize("target", list(metafunc.config.stash[CONTEXT].targets), indirect=True)
+    if TARGET_NAME in metafunc.fixturenames:
+        metafunc.parametrize(TARGET_NAME, list(metafunc.config.stash[CONTEXT].targets))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
-    """Drops checks before pytest counts them."""
+    """Drops checks of another level, device or target before pytest counts them."""
     report, config = (yield), collector.config
-    checks = [node for node in report.result if isinstance(node, pytest.Item) and is_check(node)]
-    if checks:
+    if isinstance(collector, pytest.Module | pytest.Class):
+        checks = [node for node in report.result if is_check(node)]
         config.stash.setdefault(DEFINED, []).extend(checks)
-        admitted = [c for c in checks if _admit(c, config.stash[CONTEXT], config.option.level)]
-        report.result = _targets_together(admitted)
+        others = [node for node in report.result if not is_check(node)]
+        report.result = others + _targets_together([check for check in checks if _admit(check)])
     return report
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -k and -m.
+def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> None:
+    config = session.config
+    checks = [item for item in items if is_check(item)]
+    first_named: dict[str, pytest.Item] = {}
+    for check in checks:
+        first = first_named.setdefault(check.name, check)
+        if (first.path, first.nodeid) != (check.path, check.nodeid):
+            raise pytest.UsageError(
+                f"two checks are named {check.name}, in {first.path} and {check.path}; "
+                "reports and known issues know a check by its name alone, so rename one"
+            )
+    defined, admitted = (
+        {c.path.resolve() for c in of} for of in (config.stash.get(DEFINED, []), checks)
+    )
+    for arg in config.args:
+        path = Path(arg.partition("::")[0]).resolve()
+        if any(file.is_relative_to(path) for file in admitted):
+            continue
+        if any(file.is_relative_to(path) for file in defined):
+            config.stash[NOTES].append(f"no check in {arg} is for this level, device and target")
+        elif Path(arg) in config.option.checks and path.exists() and not session.testsfailed:
+            raise pytest.UsageError(
+                f"--checks={arg} holds no check: a test that uses the `target` fixture, "
+                "which in a folder must be in a file named test_*.py"
+            )
 
 
 def _targets_together(checks: list[pytest.Item]) -> list[pytest.Item]:
     """Each case runs on all targets in a row, so that they share its references."""
     cases: dict[str, list[pytest.Item]] = {}
     for check in checks:
-        case = check.name.replace(f"[{parameters(check)['target']}", "[", 1)
+        case = check.name.replace(f"[{parameters(check)[TARGET_NAME]}", "[", 1)
         cases.setdefault(case, []).append(check)
     return [check for on_targets in cases.values() for check in on_targets]
 
 
-def _admit(item: pytest.Item, context: RunContext, level: str) -> bool:
-    target = context.targets[str(parameters(item)["target"])]
+def _admit(item: pytest.Item) -> bool:
+    context, level, target = item.config.stash[CONTEXT], item.config.option.level, target_of(item)
     if target.name == "te":
         item.add_marker("te")
-    for value in parameters(item).values():
-        for marker in _implied_markers(value):
-            item.add_marker(marker)
+    specs = [spec for value in parameters(item).values() for spec in _specs_in(value)]
+    for marker in (marker for spec in specs for marker in _implied_markers(spec)):
+        item.add_marker(marker)
+    # Only a precision can tell a BF16 control from the FP8 checks that share its marker.
+    if item.get_closest_marker("fp8") and not any(isinstance(s, Precision) for s in specs):
+        item.add_marker("quantized")
 
     sized_for_gpus = any(marker.args[0] == "cuda" for marker in item.iter_markers("only_on"))
     if sized_for_gpus or (target.name == "te" and not context.machine.te.simulated):
@@ -92,16 +139,20 @@ def _is_on(machine: Machine, device: str, gib: tuple[float, float] = (0, math.in
     return device == "cuda" and gib[0] <= machine.gpu.memory / 2**30 < gib[1]
 
 
-def _implied_markers(value: object) -> Iterator[pytest.MarkDecorator]:
-    """Parameters say what a check needs, so that no gate can be forgotten."""
-    if isinstance(value, Recipe):
-        yield from (pytest.mark.fp8, pytest.mark.quantized, pytest.mark.uses(value.scaling))
-        if value.blocks:
-            yield getattr(pytest.mark, value.scaling)
-    elif isinstance(value, ModuleSpec):
-        yield pytest.mark.uses.with_args(type(value))
-    elif dataclasses.is_dataclass(value):
-        if isinstance(value, Precision) and value.dtype_name == "bf16":
-            yield pytest.mark.bf16
+def _specs_in(value: object) -> Iterator[object]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield value
         for field in dataclasses.fields(value):
-            yield from _implied_markers(getattr(value, field.name))
+            yield from _specs_in(getattr(value, field.name))
+
+
+def _implied_markers(spec: object) -> Iterator[pytest.MarkDecorator]:
+    """Parameters say what a check needs, so that no gate can be forgotten."""
+    if isinstance(spec, Recipe):
+        yield from (pytest.mark.fp8, pytest.mark.quantized, pytest.mark.uses(spec.scaling))
+        if spec.blocks:
+            yield getattr(pytest.mark, spec.scaling)
+    elif isinstance(spec, ModuleSpec):
+        yield pytest.mark.uses.with_args(type(spec))
+    elif isinstance(spec, Precision) and spec.dtype_name == "bf16":
+        yield pytest.mark.bf16

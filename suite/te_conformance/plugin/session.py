@@ -1,8 +1,7 @@
-"""Settles what this run is on and what it tests, or refuses to start."""
+"""Detects the machine and creates the targets, or refuses to start."""
 
 import os
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,11 +11,11 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from te_conformance import __version__
 from te_conformance.cli.values import gpu_count
-from te_conformance.machine import capabilities, detection, inventory
+from te_conformance.machine import capabilities, detection, inventory, requirements
 from te_conformance.machine.description import Machine
-from te_conformance.machine.install_failures import likely_cause
-from te_conformance.paths import CHECKS
-from te_conformance.plugin import workers
+from te_conformance.paths import CHECKS, IN_CHECKOUT, PACKAGE, RUN_INI
+from te_conformance.plugin import startup, workers
+from te_conformance.report import terminal
 from te_conformance.targets import registry, te
 from te_conformance.targets.base import Target
 
@@ -33,28 +32,48 @@ class RunContext:
 
 CONTEXT = pytest.StashKey[RunContext]()
 """Absent when pytest runs only the suite's own tests."""
+NOTES = pytest.StashKey[list[str]]()
+"""Lines that the parts of the plugin add to the verdict."""
+PROBLEMS = pytest.StashKey[list[str]]()
+"""Like `NOTES`, but each fails the run."""
 
 
 @pytest.hookimpl(tryfirst=True)  # Before Hypothesis and pytest-benchmark read their options.
 def pytest_configure(config: pytest.Config) -> None:
-    if config.args_source != pytest.Config.ArgsSource.ARGS:
-        config.args = [str(CHECKS)]
+    option = config.option
+    startup.require_plugins(config)
+    given = config.args if config.args_source == pytest.Config.ArgsSource.ARGS else [str(CHECKS)]
+    config.args = list(dict.fromkeys([*given, *map(str, option.checks)]))
+    config.stash[NOTES], config.stash[PROBLEMS] = [], []
     _configure_hypothesis(config)
     _write_only_to_scratch(config)
-    if config.option.help or config.option.markers or not any(map(_reaches_checks, config.args)):
+    if option.help or option.markers or (_only_own_tests(config) and not asks_for_checks(config)):
         return
+    if option.require and runs_nothing(config):
+        raise pytest.UsageError("--require needs checks to pass, and this command runs none")
     workers.claim_gpu(config)
-    machine = describe_machine(config.option.cpu)
-    if problem := _refusal(machine, config.option.target, config.option.require) or _too_few(
+    machine = describe_machine(option.cpu)
+    why_not = {name: registry.why_unavailable(name, machine) for name in option.target}
+    if problem := requirements.refusal(machine, why_not, option.require) or _too_few(
         config, machine
     ):
-        _discard_old_report(config)
         raise pytest.UsageError(problem)
-    wanted = config.option.target or registry.TARGETS
-    names = [name for name in wanted if not registry.why_unavailable(name, machine)]
-    config.stash[CONTEXT] = RunContext(
-        machine, {name: registry.create(name, machine) for name in names}
+    names = why_not or [n for n in registry.TARGETS if not registry.why_unavailable(n, machine)]
+    config.stash[CONTEXT] = RunContext(machine, {n: registry.create(n, machine) for n in names})
+
+
+def asks_for_checks(config: pytest.Config) -> bool:
+    """Whether exit status 0 would be taken to mean that checks have passed."""
+    option = config.option
+    options = [option.require, option.target, option.checks, option.report]
+    return (
+        any(options) or option.save_baseline or option.extend_baseline or config.inipath == RUN_INI
     )
+
+
+def runs_nothing(config: pytest.Config) -> bool:
+    listings = ["collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"]
+    return any(config.getoption(name, False) for name in listings)
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
@@ -63,7 +82,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
     machine, targets = config.stash[CONTEXT].machine, config.stash[CONTEXT].targets
     capability = capabilities.dotted(machine.gpu.capability) if machine.gpu else "none"
     simulated = " (TE is simulated: its Python runs, its kernels do not)" * machine.te.simulated
-    return [
+    lines = [
         f"te-conformance {__version__}: level {config.option.level}, seed {config.option.seed}, "
         f"targets {', '.join(targets)}{simulated}",
         f"device: {machine.device}, compute capability {capability}",
@@ -71,31 +90,12 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
         "flags: " + ", ".join(f"{name}={value}" for name, value in machine.flags.items()),
         *(f"notice: {notice}" for notice in capabilities.notices(machine)),
     ]
+    return terminal.wrapped(lines)
 
 
 def describe_machine(cpu_only: bool) -> Machine:
     machine = detection.detect(cpu_only)
     return replace(machine, te=te.probe(has_gpu=machine.gpu is not None))
-
-
-def _refusal(machine: Machine, targets: list[str], required: list[str]) -> str | None:
-    if machine.unusable_gpu:
-        return (
-            f"this machine has a GPU, but torch cannot use it: {machine.unusable_gpu}\n"
-            "To test the CPU on purpose, pass --cpu."
-        )
-    if machine.te.import_error and (not targets or "te" in targets + required):
-        return (
-            f"Transformer Engine is installed but does not import: {machine.te.import_error}\n"
-            f"Likely cause: {likely_cause(machine.te.import_error, machine.cuda)}.\n"
-            "To test without it, pass --target torch."
-        )
-    reasons = {f"--target {name}": registry.why_unavailable(name, machine) for name in targets} | {
-        f"--require {name}": why_not(machine)
-        for name, why_not in capabilities.WHY_NOT.items()
-        if name in required
-    }
-    return "; ".join(f"{option}: {why}" for option, why in reasons.items() if why) or None
 
 
 def _too_few(config: pytest.Config, machine: Machine) -> str | None:
@@ -107,16 +107,9 @@ def _too_few(config: pytest.Config, machine: Machine) -> str | None:
     return f"--require gpus={max(counts)}: only {found} visible" if found < max(counts) else None
 
 
-def _discard_old_report(config: pytest.Config) -> None:
-    """An earlier run's green page must not pass for this run's."""
-    for name in ("results.json", "summary.md", "report.html") if config.option.report else ():
-        with suppress(OSError):
-            (config.option.report / name).unlink()
-
-
-def _reaches_checks(arg: str) -> bool:
-    path = Path(arg.partition("::")[0]).resolve()
-    return not path.exists() or path.is_relative_to(CHECKS) or CHECKS.is_relative_to(path)
+def _only_own_tests(config: pytest.Config) -> bool:
+    paths = (Path(arg.partition("::")[0]).resolve() for arg in config.args)
+    return IN_CHECKOUT and all(path.is_relative_to(PACKAGE.parents[1] / "tests") for path in paths)
 
 
 def _configure_hypothesis(config: pytest.Config) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from te_conformance.store.results import Check
+from te_conformance.store.results import CUSTOM, Check
 
 
 class Cause(NamedTuple):
@@ -16,23 +16,27 @@ _BELOW = "Compare the driver and CUDA with the last good run's; then run `pytest
 
 
 def cause_of(failure: Check, checks: Sequence[Check]) -> Cause:
-    others = {
+    outcomes = {
         check.target: check.outcome
         for check in checks
         if (check.name, check.parameters) == (failure.name, failure.parameters)
+        # An emulated recipe says nothing about the kernels that the others call.
+        and (check.target == failure.target or not check.emulated)
     }
-    te, torch = others.get("te"), others.get("torch")
+    passed, failed = ([t for t, o in outcomes.items() if o == w] for w in ("passed", "failed"))
     if failure.repeated is False:
         return Cause("the card: it passed when it was repeated", _CARD)
+    if failure.kind == CUSTOM:
+        return Cause(f"what your check {failure.name} tests", "See the check's own message.")
     if failure.name == "test_soak":
         return Cause("the card or its cooling", _CARD)
-    if te == torch == "failed":
-        return Cause("cuBLAS, the driver or the card: te and torch both fail", _BELOW)
-    if (failure.target, torch) == ("te", "passed"):
+    if len(failed) > 1 and "torch" in failed:
+        return Cause("cuBLAS, the driver or the card: several targets fail the same check", _BELOW)
+    if failure.target == "te" and "torch" in passed:
         step = "Try the last good TE. If this is a fault of TE's, list it with --known-issues."
         return Cause("Transformer Engine: the torch target passes the same check", step)
-    if "passed" in others.values():
+    if passed:
         step = f"Try the last good {failure.target}."
         return Cause(f"{failure.target}: another target passes the same check", step)
     step = "Run `te-conformance doctor`, and `te-conformance compare` against the last good report."
-    return Cause("unknown: no other target ran this check", step)
+    return Cause("unknown: no other target passed this check on real kernels", step)

@@ -3,8 +3,13 @@
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from te_conformance.spec import CURRENT, DELAYED, IN_BLOCKS
 from te_conformance.store.timings import SWEEP, UNFUSED, TimingResult
 
+SUMMARY_ROWS = 10
+_COLUMNS = {"bf16": "BF16"} | {
+    str(p): p.recipe.scaling for p in (DELAYED, CURRENT, *IN_BLOCKS) if p.recipe
+}
 _HEADINGS = ["benchmark", "ms", "spread", "host ms", "peak MiB", "rate", "vs BF16", "vs baseline"]
 
 
@@ -14,6 +19,53 @@ def rows(results: Sequence[TimingResult]) -> list[Sequence[str]]:
 
 def table(results: Sequence[TimingResult]) -> list[str]:
     return aligned(rows(results))
+
+
+def summary(results: Sequence[TimingResult]) -> list[str]:
+    """One row per workload of the first target: its BF16 time and each recipe's speed over it."""
+    if not results:
+        return []
+    target = min((result.target for result in results), key=lambda name: (name != "te", name))
+    own = [result for result in results if result.target == target]
+    workloads: dict[str, dict[str, TimingResult]] = {}
+    for result in own:
+        workloads.setdefault(result.workload, {})[result.precision] = result
+
+    def is_minor(name: str) -> bool:
+        if any(result.verdict == "slower" for result in workloads[name].values()):
+            return False
+        paired = "bf16" in workloads[name] and len(workloads[name]) > 1
+        return not paired or name.startswith(SWEEP) or name.endswith(UNFUSED)
+
+    def cell(result: TimingResult | None) -> str:
+        if result is None:
+            return ""
+        faster = speedup(result, own)
+        text = f"{faster:.2f}x" if faster else f"{result.entry.median_ms:.4g} ms"
+        return text + "*" * result.emulated
+
+    names = list(workloads)
+    if len(names) > SUMMARY_ROWS:
+        names = [name for name in names if not is_minor(name)][:SUMMARY_ROWS] or names[
+            :SUMMARY_ROWS
+        ]
+    table = [[f"target {target}", *_COLUMNS.values(), "vs baseline"]] + [
+        [name, *(cell(workloads[name].get(p)) for p in _COLUMNS), _worst(workloads[name].values())]
+        for name in names
+    ]
+    legend = "x: speed over BF16" + "; *: emulated" * any(result.emulated for result in own)
+    return [*aligned(table), f"{legend}; -v shows all {len(results)} timings", *_break_even(own)]
+
+
+def _worst(results: Iterable[TimingResult]) -> str:
+    order = ["slower", "inconclusive", "no baseline", "faster", "same", None]
+    worst = min(results, key=lambda result: order.index(result.verdict))
+    changed = worst.ratio and worst.verdict in ("slower", "faster")
+    return (
+        f"{worst.verdict} {worst.ratio - 1:+.0%}"
+        if changed and worst.ratio
+        else worst.verdict or ""
+    )
 
 
 def findings(results: Sequence[TimingResult]) -> list[str]:

@@ -1,6 +1,6 @@
 """Modules as plain data. Parameters have TE's names, so the same weights load on any target."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Literal
 
 Bias = Literal["on", "off", "returned"]
@@ -140,6 +140,17 @@ class Attention:
 
 Attending = TransformerLayer | Attention
 ModuleSpec = Norm | Linear | LayerNormLinear | LayerNormMLP | GroupedLinear | Attending
+
+
+def label(spec: ModuleSpec) -> str:
+    """Such as `Linear_256_384_bias=off`. Defaults are left out, so a new field changes no label."""
+    parts = [type(spec).__name__]
+    for field in fields(spec):
+        value = getattr(spec, field.name)
+        text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        if value != field.default:
+            parts.append(text if field.default is MISSING else f"{field.name}={text}")
+    return "_".join(parts)
 
 
 def _norm(prefix: str, width: int, kind: NormKind) -> Shapes:

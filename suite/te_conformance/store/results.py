@@ -1,5 +1,6 @@
 """results.json: everything that one run found. It is valid JSON at every moment of the run."""
 
+import errno
 import json
 import os
 from datetime import datetime
@@ -13,6 +14,8 @@ from te_conformance.store.files import Strict
 from te_conformance.store.timings import TimingResult
 
 FILE = "results.json"
+CUSTOM = "custom"
+"""The kind of a user's own check."""
 
 Outcome = Literal["passed", "failed", "skipped", "xfailed"]
 
@@ -139,7 +142,13 @@ class Writer:
         added = addition.encode()
         tail = f'\n],\n"ending": {ending.model_dump_json()}}}\n'.encode()
         content = (added + tail).ljust(self.length - self.ending_at)
-        os.pwrite(self.file, content, self.ending_at)
+        # Grown with spaces first, so that a full disk leaves the file valid.
+        self._put(b" " * (self.ending_at + len(content) - self.length), self.length)
+        self._put(content, self.ending_at)
         self.length = self.ending_at + len(added + tail)
         self.ending_at += len(added)
         os.ftruncate(self.file, self.length)
+
+    def _put(self, content: bytes, offset: int) -> None:
+        if os.pwrite(self.file, content, offset) < len(content):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

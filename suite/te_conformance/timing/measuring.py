@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from te_conformance import __version__
+from te_conformance.judge.measure import Measure
 from te_conformance.machine import memory
 from te_conformance.machine.description import Machine
 from te_conformance.machine.telemetry import Card, watching
@@ -25,6 +26,8 @@ from te_conformance.timing.workloads import Workload
 
 # More than the libraries' workspaces, and little enough to leave a small GPU room for any workload.
 LEFTOVER_BYTES = 256 * 2**20
+# The peak comes from the highest clock that NVML reports, which is rounded.
+MOST_OF_PEAK = 1.05
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,18 @@ class Measurement:
     samples: list[float]
     output: Tensor
     """A little of what the last call computed."""
+
+    def plausibility(self) -> list[Measure]:
+        output, share = self.output, self.result.share_of_peak
+        wrong = output.numel() if not output.any() else int((~output.isfinite()).sum())
+        why = "a timing counts only if the work was done"
+        measures = [Measure("results that are not finite, or all zero", wrong, why, high=0)]
+        if share:
+            why = "no card exceeds its tensor cores' peak; the kernel or the timer skipped work"
+            measures.append(
+                Measure("share of the card's dense peak", share, why, high=MOST_OF_PEAK)
+            )
+        return measures
 
 
 def run_once(workload: Workload, target: Target, seed: int) -> None:
