@@ -59,7 +59,7 @@ def pytest_cmdline_main():
         uuid, machine = inventory.visible()[0].uuid, machines.MACHINES["TE absent"]
         Path(os.environ["SEEN"], f"{os.getpid()} {os.getenv('PYTEST_XDIST_WORKER')} {uuid}").touch()
         torch._scaled_mm = faults.get(_kind(uuid), scaled_mm)
-        return replace(machine, gpu=replace(machine.gpu, uuid=uuid))
+        return replace(machine, gpu=replace(machine.gpu, uuid=uuid[4:]))  # As torch gives it.
 
     scaled_mm = torch._scaled_mm
     faults = {

@@ -100,11 +100,11 @@ def test_slower_is_an_ordinary_failure_without_a_gate_flag(baseline, run):
 
 def test_every_kind_of_workload_fails_when_slower(tmp_path):
     kinds = "step_small or gemm_fprop or cast_512 or RMSNorm or generate_small"
-    each = (SPEED, "--target=torch", f"--baselines={tmp_path}", "-k", kinds)
+    each = (SPEED, "--level=full", "--target=torch", f"--baselines={tmp_path}", "-k", kinds)
     assert run_pytest(tmp_path, *each, "--save-baseline", plugin=taking(1)).status == 0
     done = run_pytest(tmp_path, *each, "--benchmark-compare", plugin=taking(3))
-    assert (done.count("tests"), done.count("failures")) == (9, 9)
-    assert "speed: 9 slower" in done.output
+    assert (done.count("tests"), done.count("failures")) == (10, 10)
+    assert "speed: 10 slower" in done.output
 
 
 def test_a_smaller_slowdown_is_confirmed_in_a_fresh_process(baseline, run):

@@ -1,5 +1,6 @@
 """The `torchao` target: somebody else's FP8 linear, so the checks pass code that is not ours."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -16,10 +17,14 @@ from te_conformance.targets.scaled_mm.linear import unquantized
 
 @cache
 def import_problem() -> str | None:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # It logs each optional kernel that it cannot load.
     try:
         import_module("torchao.float8")
     except Exception as error:  # It fails in many ways beside a torch that it was not made for.
         return f"torchao does not import: {type(error).__name__}: {error}"
+    finally:
+        logging.disable(before)
     return None
 
 
