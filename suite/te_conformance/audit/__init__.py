@@ -1,4 +1,4 @@
-"""Watches a user's own model, plans a precision for each layer, applies, verifies and guards it."""
+"""Audits a user's model: observes its layers, then plans, applies and guards their precisions."""
 
 from te_conformance.audit.applying import apply
 from te_conformance.audit.errors import AuditError

@@ -1,4 +1,4 @@
-"""Puts a plan into effect without touching the model's modules, parameters or checkpoints."""
+"""Applies a precision plan without changing the model's modules, parameters or checkpoints."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -13,7 +13,7 @@ from te_conformance.store.plans import Plan, PrecisionName, is_fp8
 
 
 class Applied:
-    """Lasts until `remove`, or to the end of a `with` block."""
+    """An applied plan. It is undone by `remove`, or at the end of a `with` block."""
 
     def __init__(
         self, model: nn.Module, precisions: Mapping[str, PrecisionName], target: str | None

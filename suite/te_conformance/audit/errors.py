@@ -1,4 +1,4 @@
-"""What the audit raises."""
+"""The audit's exception type."""
 
 
 class AuditError(ValueError):

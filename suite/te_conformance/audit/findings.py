@@ -1,4 +1,4 @@
-"""What is wrong with an operand, from its readings."""
+"""Detects FP8 range and scaling problems in an operand's readings."""
 
 import math
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ Kind = Literal["not finite", "outliers", "collapsed scale", "stale scale", "tiny
 # Rounding to m mantissa bits moves a normal number by at most 2^-(m+1) of itself. A larger error
 # can only come from values that lie under the format's range.
 BULK_ERROR = {name: 2.0 ** -(format.mantissa_bits + 1) for name, format in FORMATS.items()}
-# Delayed scaling clips a little whenever a range grows: docs/audit.md has how much in healthy runs.
+# Delayed scaling clips a little whenever amax grows; docs/audit.md has figures for healthy runs.
 STALE_REACH = 16.0
-# FP16's smallest number. E5M2 needs a scale to hold even 256 times as much.
+# FP16's smallest subnormal. Unscaled E5M2 cannot hold anything below 256 times this.
 TINY = 2.0**-24
 
 
@@ -34,9 +34,9 @@ def judge(operand: str, now: Reading, before: Reading | None = None) -> list[Fin
     found, limit = [], BULK_ERROR[now.format]
     lost = f"{now.flushed:.0%} of values flush to zero"
     if now.fresh_bulk_error > limit:
-        found.append(Finding("outliers", operand, f"beside amax {now.amax:.3g}, {lost}"))
+        found.append(Finding("outliers", operand, f"with amax {now.amax:.3g}, {lost}"))
     if now.reach > STALE_REACH:
-        found.append(Finding("stale scale", operand, f"amax is {now.reach:.3g} times what fits"))
+        found.append(Finding("stale scale", operand, f"scaled amax is {now.reach:.3g}x FP8's max"))
     elif before and before.scale == now.scale == 1 and before.amax > 0 and now.reach != 1:
         found.append(Finding("stale scale", operand, "it has stayed at 1"))
     elif now.reach < 1 and now.bulk_error > limit + now.fresh_bulk_error:

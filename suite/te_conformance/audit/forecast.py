@@ -1,8 +1,9 @@
-"""Says what error a choice of precisions will cause on batches that have not been seen.
+"""Predicts the error that a choice of precisions will cause on unseen batches.
 
-Rounding moves a loss in two ways. Its curvature adds a steady amount. Its slope adds an amount of
-either sign, which on a few thousand rows is as large as the gaps between plans. So each batch runs
-twice, the second time with every layer's error negated: in the mean of the two, the slope cancels.
+Rounding error changes the loss through a systematic second-order term, and a first-order term of
+random sign. On a few thousand rows the latter is as large as the differences between plans. So each
+batch runs twice, the second time with every layer's error negated: averaging the two runs cancels
+the first-order term.
 """
 
 import math
@@ -17,15 +18,15 @@ from torch import Tensor
 from te_conformance.audit.switches import Switch, intercepting
 from te_conformance.audit.trials import Trials
 
-CONFIDENCE = 0.95  # That as many new batches stay within the budget.
-DRIFT = 0.1  # How much the steady part differs between batches: docs/audit.md has a measurement.
-CHANCE = 2.0  # A slope of more standard errors is no luck, and new batches will have it too.
+CONFIDENCE = 0.95  # Probability that as many new batches stay within the budget.
+DRIFT = 0.1  # Relative variation of the systematic error between batches (docs/audit.md).
+CHANCE = 2.0  # A first-order term above this many standard errors is treated as systematic.
 
 
 class Forecast(NamedTuple):
     error: float
     noise: float = 0.0
-    """The standard error that the slope adds."""
+    """The standard error of the first-order term."""
 
     @property
     def spread(self) -> float:
@@ -40,8 +41,8 @@ class Forecast(NamedTuple):
 
 
 def forecast(trials: Trials, switches: Mapping[str, Switch], harm: float) -> Forecast:
-    """For the switches as they stand, whose estimated harms add up to `harm`."""
-    if trials.budget.on == "output":  # A norm has no sign, so it is steady as it is.
+    """Forecasts the current precisions. `harm` is the sum of their estimated squared errors."""
+    if trials.budget.on == "output":  # A norm has no random-sign term to cancel.
         return Forecast(trials.measure()[0])
     runs = [_both_ways(trials, switches, index) for index in range(len(trials.batches))]
     total = trials.reference_loss * len(runs)
@@ -49,12 +50,12 @@ def forecast(trials: Trials, switches: Mapping[str, Switch], harm: float) -> For
     steady, noise = (real + mirrored) / 2, math.sqrt(harm) / abs(total)
     if abs(real - steady) <= CHANCE * noise:
         return Forecast(abs(steady), noise)
-    return Forecast(abs(real), math.sqrt(2) * noise)  # These batches' luck, and the new ones'.
+    return Forecast(abs(real), math.sqrt(2) * noise)  # Noise of both old and new batches.
 
 
 @torch.no_grad()
 def _both_ways(trials: Trials, switches: Mapping[str, Switch], index: int) -> tuple[float, float]:
-    """A batch's loss as it really is, and with the opposite error in every layer."""
+    """A batch's loss, and its loss with every layer's rounding error negated."""
     planned = {switch: switch.precision for switch in switches.values()}
     errors: dict[str, deque[Tensor]] = {name: deque() for name in switches}
     strayed = False
@@ -68,7 +69,7 @@ def _both_ways(trials: Trials, switches: Mapping[str, Switch], index: int) -> tu
         nonlocal strayed
         if errors[name] and (error := errors[name].popleft()).shape == y.shape:
             return (y - error).to(y.dtype)
-        strayed = True  # As when a router sends other rows to an expert.
+        strayed = True  # For example, an MoE router sent different rows to this expert.
         return y
 
     with intercepting(switches, record), trials.running(index) as (real, _):

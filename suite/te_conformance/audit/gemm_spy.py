@@ -1,4 +1,4 @@
-"""Sees whether torch is asked to multiply FP8 matrices."""
+"""Detects torch GEMM calls with FP8 operands."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class GemmSpy(TorchFunctionMode):
-    """A dispatch mode would see more, but torch picks other kernels under one."""
+    """A function mode: a dispatch mode would see more, but changes which kernels torch picks."""
 
     saw_fp8 = False
 

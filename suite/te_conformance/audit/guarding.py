@@ -1,4 +1,4 @@
-"""Moves layers to a higher precision while training goes badly, and back afterwards."""
+"""Falls back to a higher precision per layer when training is unstable, and reverts later."""
 
 import logging
 import math
@@ -72,7 +72,7 @@ class Guard:
         return {name: switch.precision for name, switch in self._applied.switches.items()}
 
     def step(self, loss: Tensor | float) -> list[Change]:
-        """Ends a step, and gives the changes that hold from the next one on."""
+        """Ends a step and returns the precision changes that take effect in the next one."""
         step, sampled = self.watch.steps, self.watch.sampling
         found = self.watch.step()
         if not sampled:
@@ -93,7 +93,7 @@ class Guard:
         return changes
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values and tensors, with the delayed scales that a plain layer cannot save."""
+        """Plain values and tensors, including the delayed scales that `nn.Linear` cannot save."""
         switches = self._applied.switches
         return {
             "version": VERSION,
@@ -114,7 +114,7 @@ class Guard:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if (version := state.get("version")) != VERSION:
-            raise AuditError(f"this is no guard's state of version {VERSION}: it says {version!r}")
+            raise AuditError(f"expected a guard state of version {VERSION}, got {version!r}")
         try:
             plan, step, scales = dict(state["plan"]), int(state["step"]), dict(state["scales"])
             if differing := sorted(plan.items() ^ self._planned.items()):
@@ -156,7 +156,7 @@ class Guard:
         return _View(loss.item() if isinstance(loss, Tensor) else loss, causes, amaxes)
 
     def _from_all_ranks(self, view: _View) -> list[_View]:
-        """Every rank then applies the same rules to the same numbers."""
+        """All-gathers the observations, so that every rank makes the same decision."""
         if not distributed.is_initialized():
             return [view]
         views = [view] * distributed.get_world_size(self.group)
@@ -173,7 +173,7 @@ class Guard:
         switch = self._applied.switches[name]
         change = Change(step, name, switch.precision, self._precision_of(name), cause)
         switch.precision = change.after
-        if change.after == "fp8_delayed":  # Its history still holds what sent it away.
+        if change.after == "fp8_delayed":  # Reset the amax history that caused the fallback.
             for operand, live in switch.delayed_scales().items():
                 amax = self._states[name].amaxes.get(operand, 0.0)
                 format = FORMATS["E5M2" if operand.endswith("gradient") else "E4M3"]
@@ -184,6 +184,6 @@ class Guard:
 
 
 def _threatens(finding: Finding, planned: PrecisionName) -> bool:
-    if finding.kind == "tiny gradient":  # FP8 has a scale for it, and BF16 the range.
+    if finding.kind == "tiny gradient":  # FP8 is scaled, and BF16 has enough range.
         return planned == "fp16"
     return finding.kind == "not finite" or is_fp8(planned)

@@ -1,8 +1,8 @@
-"""Estimates the harm of every precision in every layer, from one pass over the batches.
+"""Estimates each layer's sensitivity ("harm") to each precision, in one pass over the batches.
 
-A layer is run again on the same input in each precision. Each row of the change in its output,
-times the gradient that arrives there, is that row's first-order effect on the result. Rounding
-errors are independent, so the squares add up.
+Each layer is rerun on the same input in each precision. The change in an output row, times that
+row's gradient, is its first-order effect on the result. Rounding errors are independent, so their
+squares add.
 """
 
 import math
@@ -27,7 +27,7 @@ def estimate(
     options: Mapping[str, Sequence[PrecisionName]],
     progress: Progress,
 ) -> Harm:
-    """The switches must stand at FP32. A layer that no gradient reaches is left out."""
+    """All switches must be set to FP32. Layers that receive no gradient are omitted."""
     sums: dict[str, Tensor] = {}
 
     def compare(name: str, y: Tensor, args: Any, kwargs: Any) -> Tensor:
@@ -47,9 +47,9 @@ def estimate(
 
     with intercepting(switches, compare), torch.enable_grad():
         for index in range(len(trials.batches)):
-            progress(f"weighing each layer's error, batch {index + 1}/{len(trials.batches)}")
+            progress(f"estimating each layer's error, batch {index + 1}/{len(trials.batches)}")
             with trials.running(index) as (loss, output):
-                # A random projection of the output changes by as much as the output, on average.
+                # A random projection preserves the norm of the output error, on average.
                 result = output @ torch.randn_like(output) if output.numel() else loss
                 if not result.requires_grad:
                     raise AuditError(f"no gradient leads from the {trials.budget.on} to any layer")

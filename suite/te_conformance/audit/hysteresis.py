@@ -1,4 +1,4 @@
-"""The guard's rules: when a layer goes up, and when it may come back. They see only numbers."""
+"""The guard's rules for raising a layer's precision and for lowering it again."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from te_conformance.audit.findings import STALE_REACH
 
 LOSS_MEMORY = 20  # Steps that the running mean and deviation cover.
-# A spike must pass both: the first alone fires on a flat loss, the second on a noisy one.
+# A spike must exceed both: the first alone fires on a flat loss, the second on a noisy one.
 SPIKE_DEVIATIONS, SPIKE_OVER_MEAN = 8.0, 1.0
 
 
@@ -18,13 +18,13 @@ class LossTrend:
     deviation: float = 0.0
 
     def observe(self, loss: float) -> str | None:
-        """What is wrong with this loss, if anything."""
+        """Describes a loss spike or a non-finite loss; None if the loss is normal."""
         if not math.isfinite(loss):
             return "the loss is not finite"
         room = max(SPIKE_DEVIATIONS * self.deviation, SPIKE_OVER_MEAN * abs(self.mean))
         spike = self.count >= LOSS_MEMORY and loss > self.mean + room
         cause = f"the loss jumped from {self.mean:.3g} to {loss:.3g}" if spike else None
-        loss = self.mean + room if spike else loss  # Or one spike would hide the next.
+        loss = self.mean + room if spike else loss  # Clip, so that spikes hide no others.
         self.count += 1
         weight = 1 / min(self.count, LOSS_MEMORY)
         self.mean += weight * (loss - self.mean)
@@ -34,7 +34,7 @@ class LossTrend:
 
 @dataclass
 class LayerState:
-    """One bad step raises a layer. Many calm ones lower it, and twice as many the next time."""
+    """One bad step raises the precision; `patience` stable ones lower it, with doubling backoff."""
 
     raised: bool = False
     times_raised: int = 0
@@ -42,7 +42,7 @@ class LayerState:
     amaxes: dict[str, float] = field(default_factory=dict)
 
     def observe(self, cause: str | None, amaxes: Mapping[str, float], patience: int) -> str | None:
-        """Why the layer switches now, if it does."""
+        """The reason to switch the layer's precision now, or None."""
         usable = {operand: amax for operand, amax in amaxes.items() if 0 < amax < math.inf}
         steady = all(
             1 / STALE_REACH <= amax / self.amaxes.get(operand, amax) <= STALE_REACH
@@ -55,5 +55,5 @@ class LayerState:
             return cause
         if self.raised and self.calm >= patience * 2 ** (self.times_raised - 1):
             self.raised = False
-            return f"calm for {self.calm} checks"
+            return f"stable for {self.calm} checks"
         return None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from te_conformance.audit.errors import AuditError
 from te_conformance.audit.libraries import library_of
 
-MULTIPLE = 16  # What CUDA's FP8 GEMMs ask of every dimension, forward and backward together.
+MULTIPLE = 16  # CUDA's FP8 GEMMs (forward and backward) need dimensions divisible by this.
 _KNOWN_FORWARDS = ("torch.nn.modules.linear", "transformers.pytorch_utils", "torchao.float8.")
 
 
@@ -30,7 +30,7 @@ class Layer:
     name: str
     module: Any
     library: str | None
-    """The target whose module this is. A plain linear layer has none."""
+    """The target that implements this module. None for a plain linear layer."""
 
     @property
     def device(self) -> torch.device:
@@ -69,7 +69,7 @@ class Layer:
         return None
 
     def why_fixed(self) -> str | None:
-        """Why its precision cannot be chosen from outside."""
+        """Why the audit cannot change this layer's precision, or None."""
         forward = type(self.module).forward
         if self.library is None and not forward.__module__.startswith(_KNOWN_FORWARDS):
             return f"{type(self.module).__name__} has a forward of its own"
@@ -94,7 +94,7 @@ def find(model: nn.Module) -> dict[str, Layer]:
 
 
 def main_output(output: Any) -> Tensor:
-    """TE's layers may return a bias or a norm's output after it."""
+    """The first output. TE's layers may also return a bias or the norm's output."""
     return output if isinstance(output, Tensor) else output[0]
 
 

@@ -18,7 +18,7 @@ from te_conformance.targets.te import meta
 
 
 def library_of(module: nn.Module) -> str | None:
-    """The target that a module is a layer of, if any."""
+    """The name of the target that implements this module, if any."""
     if isinstance(module, modules.Linear | modules.LayerNormMLP | modules.GroupedLinear):
         return "torch"
     kind = meta.kind_of(module)
@@ -57,7 +57,7 @@ def _machine(device_type: str) -> Machine:
 
 
 def region(target: Target, recipe: Recipe | None) -> AbstractContextManager[object]:
-    """Like the target's autocast, but `None` also suspends an FP8 region around it."""
+    """Like the target's autocast, but `None` also disables an enclosing FP8 autocast."""
     if recipe is None and isinstance(target, te.TeTarget):
         return target.suspended()
     return target.autocast(recipe)

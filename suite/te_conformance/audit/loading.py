@@ -33,7 +33,7 @@ def load(name: str, most_batches: int) -> tuple[nn.Module, list[Any], Loss]:
 
 
 def _iterates(batches: object) -> bool:
-    """torch's data sets iterate through `__getitem__` alone."""
+    """Map-style torch datasets have `__getitem__` but no `__iter__`."""
     return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
 
 
@@ -57,4 +57,4 @@ def _from_package(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # The module exists, and one of its imports does not.
-        raise AuditError(f"there is no module {name!r} here or among the installed") from error
+        raise AuditError(f"there is no module {name!r} here or in site-packages") from error

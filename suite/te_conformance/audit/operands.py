@@ -1,4 +1,4 @@
-"""What a layer's GEMMs multiply. Fused modules hide some of it, so that is computed again."""
+"""The operands of a layer's GEMMs. Those inside fused modules are recomputed."""
 
 from collections.abc import Callable
 from functools import partial

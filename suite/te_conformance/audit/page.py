@@ -56,7 +56,7 @@ def write(folder: Path, subject: str, survey: Survey, verdict: Sequence[str]) ->
 
 
 def _save_beside_older(plan: Plan, path: Path) -> None:
-    """Somebody may have edited the plan that is there."""
+    """Backs up a differing plan first, since the user may have edited it."""
     try:
         differs = Plan.load(path) != plan
     except BadFile:

@@ -22,17 +22,17 @@ from te_conformance.store.plans import Budget, Choice, Plan, PrecisionName, is_f
 Scaling = Literal["current", "delayed"]
 
 DEFAULT_BUDGET = Budget()
-STEADY = 2.0  # A delayed scale then costs at most the top binade.
+STEADY = 2.0  # Largest amax ratio between batches at which delayed scaling is chosen.
 FP16_MAX = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
 class Survey:
-    """A plan, and what it was made from."""
+    """A plan and the measurements behind it."""
 
     plan: Plan
     layers: dict[str, Record]
-    """The model as it was given."""
+    """Observations of the unmodified model."""
     fp8_harm: dict[str, float]
     """Each layer's estimated share of the squared error that FP8 everywhere would cause."""
 
@@ -40,7 +40,7 @@ class Survey:
 @dataclass(frozen=True)
 class _Options:
     precisions: list[PrecisionName]
-    """Those below FP32 that the layer may have."""
+    """The precisions below FP32 that this layer may use."""
     note: str = ""
 
 
@@ -54,7 +54,7 @@ def make_plan(
     scaling: Scaling = "current",
     progress: Progress = lambda _: None,
 ) -> Plan:
-    """With `scaling="delayed"`, layers whose range is steady get that recipe."""
+    """With `scaling="delayed"`, layers with a stable amax get delayed scaling."""
     return survey(Trials(model, batches, loss, budget), target, scaling, progress).plan
 
 
@@ -80,12 +80,14 @@ def survey(trials: Trials, target: str | None, scaling: Scaling, progress: Progr
         raise AuditError("the loss called no layer whose precision can be chosen")
     options = {name: _options(layer, records[name], scaling) for name, layer in ran.items()}
     lowest = {name: option.precisions[-1] for name, option in options.items()}
-    with Applied(trials.model, lowest, target) as applied:  # Refuses what the machine cannot run.
+    with Applied(trials.model, lowest, target) as applied:  # Fails early if unsupported.
         _set(applied, dict.fromkeys(ran, "fp32"))
         wanted = {name: option.precisions for name, option in options.items()}
         harms = harm.estimate(trials, applied.switches, wanted, progress)
         for name in ran.keys() - harms.keys():
-            options[name] = _Options(["bf16"], "not FP8: no gradient reaches it to weigh its harm")
+            options[name] = _Options(
+                ["bf16"], "not FP8: no gradient reaches it, so its harm is unknown"
+            )
         harms = {name: harms.get(name, {"bf16": 0.0}) for name in ran}
         flops = {name: record.flops for name, record in records.items()}
         chosen = search.cheapest(
@@ -120,7 +122,7 @@ def _watch(trials: Trials, progress: Progress) -> dict[str, Record]:
 
 
 def _options(layer: Layer, record: Record, scaling: Scaling) -> _Options:
-    """The budget sees only the forward pass, so what would ruin the backward one is ruled out."""
+    """Rules out precisions that would break the backward pass, which the budget does not cover."""
     amaxes = {op: [r.amax for r in history] for op, history in record.readings.items()}
     # FP16 has no scale. Under this amax, it keeps fewer bits of a value than BF16 does.
     fits_fp16 = all(TINY * 2**8 <= a <= FP16_MAX or not a for v in amaxes.values() for a in v)

@@ -1,4 +1,4 @@
-"""What a cast to FP8 does to a tensor. Tensors are sampled one by one, and read all at once."""
+"""Statistics of FP8 quantization error. Samples stay on the device until one batched read."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from te_conformance.reference.formats import FORMATS, Fp8Format
 from te_conformance.reference.scaling import FP32_MAX
 from te_conformance.spec import Format
 
-SAMPLED = 4096  # A share is then known to 0.8 points, as a standard error.
+SAMPLED = 4096  # Gives fractions with a standard error of at most 0.8 percentage points.
 BULK = 0.95
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One operand at one step, under its delayed scale if it has one, else under a fresh one."""
+    """One operand at one step, cast with its delayed scale if any, else with current scaling."""
 
     step: int
     format: Format
@@ -29,11 +29,11 @@ class Reading:
     flushed: float
     """The share of the non-zero values that become zero."""
     error: float
-    """The norm of what the cast changes, over the tensor's."""
+    """The relative L2 error of the cast."""
     bulk_error: float
-    """The same without the largest values, which would hide the loss of all the others."""
+    """`error` without the largest values, which would dominate the norm."""
     fresh_bulk_error: float
-    """What that would be with a scale from this step's amax."""
+    """`bulk_error` with a scale computed from this step's amax."""
 
     @property
     def reach(self) -> float:
@@ -42,7 +42,7 @@ class Reading:
 
 
 def sample(x: Tensor, scale: Tensor | None) -> Tensor:
-    """The amax of all of `x`, the scale or -1, and some of its values. It waits for nothing."""
+    """Packs the amax, the scale (or -1) and sampled values of `x`, without a device sync."""
     low, high = x.aminmax()
     amax = torch.maximum(-low, high).float().reshape(1)
     scale = torch.full_like(amax, -1) if scale is None else scale.reshape(1)
@@ -50,12 +50,12 @@ def sample(x: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def larger(a: Tensor, b: Tensor) -> Tensor:
-    """The sample with the larger amax, which NaN is."""
+    """The sample with the larger amax. NaN counts as the largest."""
     return torch.where((a[0] >= b[0]) | a[0].isnan(), a, b)
 
 
 def read(samples: Sequence[Tensor], formats: Sequence[Format], step: int) -> list[Reading]:
-    """Waits for the device once."""
+    """Computes all readings with a single device sync."""
     if not samples:
         return []
     device = samples[0].device

@@ -1,4 +1,4 @@
-"""Spends an error budget where it saves the most time. Estimates order the steps; trials decide."""
+"""Greedy search for the fastest precisions within an error budget, confirmed by trial runs."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ COST: dict[PrecisionName, float] = {
     "fp16": 2.5,
     "fp32": 4,
 }
-CLOSE = 0.97  # Trials cannot tell errors apart that are nearer to each other.
+CLOSE = 0.97  # Trial runs cannot resolve errors that are closer than this ratio.
 
 
 class Step(NamedTuple):
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 class Try(NamedTuple):
     allowance: float
-    """Of estimated harm."""
+    """The total estimated harm allowed."""
     spent: float
 
 
@@ -43,7 +43,7 @@ def cheapest(
     flops: Mapping[str, int],
     spends: Callable[[Precisions], float],
 ) -> Precisions:
-    """`spends` runs a trial, and gives the share of the budget that it used."""
+    """`spends` runs a trial and returns the fraction of the budget that it used."""
     steps = [step for name in harm for step in _steps(name, harm[name], flops[name])]
     steps.sort(key=lambda step: step.price)
     start: Precisions = dict.fromkeys(harm, "fp32")
@@ -51,7 +51,7 @@ def cheapest(
     @cache
     def trial(*precisions: PrecisionName) -> float:
         spent = spends(dict(zip(start, precisions, strict=True)))
-        return max(spent, 1e-3) if spent < 1e3 else 1e3  # NaN too: the guesses need a logarithm.
+        return max(spent, 1e-3) if spent < 1e3 else 1e3  # Also catches NaN, for the log below.
 
     def attempt(allowance: float) -> Try:
         return Try(allowance, trial(*_within(allowance, steps, start).values()))
@@ -59,7 +59,7 @@ def cheapest(
     if (over := attempt(math.inf)).spent <= 1:
         return _within(math.inf, steps, start)
     under = over = Try(sum(step.added for step in steps), over.spent)
-    while under.spent > 1 and under.allowance > 0:  # An error grows at least as the root of harm.
+    while under.spent > 1 and under.allowance > 0:  # Error grows at least as sqrt(harm).
         over, under = under, attempt(under.allowance / (2 * under.spent) ** 2)
     while under.spent < CLOSE and 0 < under.allowance < CLOSE * over.allowance:
         tried = attempt(_between(under, over))
@@ -68,13 +68,13 @@ def cheapest(
 
 
 def _between(under: Try, over: Try) -> float:
-    """Where a power law through both nearly spends the budget, but never right beside either."""
+    """Power-law interpolation to just under the budget, kept away from both endpoints."""
     way = math.log((1 + CLOSE) / 2 / under.spent) / math.log(over.spent / under.spent)
     return under.allowance * (over.allowance / under.allowance) ** min(max(way, 0.1), 0.9)
 
 
 def _within(allowance: float, steps: Sequence[Step], start: Precisions) -> Precisions:
-    """A step that is too large is passed over, since smaller ones behind it may still fit."""
+    """Takes steps in order, skipping any that exceed the remaining allowance."""
     precisions = dict(start)
     for step in steps:
         if precisions[step.layer] == step.before and step.added < allowance:
@@ -84,7 +84,7 @@ def _within(allowance: float, steps: Sequence[Step], start: Precisions) -> Preci
 
 
 def _steps(layer: str, harm: Mapping[PrecisionName, float], flops: int) -> Iterator[Step]:
-    """From FP32 down, always by the best bargain, so that prices only rise."""
+    """Steps down from FP32, always with the least harm per time saved, so prices only rise."""
     now: PrecisionName = "fp32"
     while offers := [
         Step(added / (flops * (COST[now] - COST[lower])), layer, now, lower, added)

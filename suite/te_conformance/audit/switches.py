@@ -29,7 +29,7 @@ PRECISIONS: dict[PrecisionName, spec.Precision] = {
 
 
 class Switch:
-    """Takes the place of a layer's `forward`. What comes out has the dtype that it always had."""
+    """Replaces a layer's `forward`, preserving its output dtype."""
 
     def __init__(self, layer: Layer, target: Target, precision: PrecisionName) -> None:
         self.layer, self.target, self.precision = layer, target, precision
@@ -62,17 +62,17 @@ class Switch:
 
     @torch.no_grad()
     def output_in(self, precision: PrecisionName, args: Any, kwargs: Any) -> Tensor:
-        """What a call would have given in another precision, as FP32."""
-        # Without the weight cache of TE's `is_first_microbatch`, which belongs to the real pass.
+        """Reruns a call in another precision and returns the output as FP32."""
+        # Drop `is_first_microbatch`, so that TE's weight cache is left untouched.
         kwargs = {key: value for key, value in kwargs.items() if key != "is_first_microbatch"}
         if precision == "fp8_delayed":
-            # A first run sets the scales. Activation checkpointing must not count what it saves.
+            # A warm-up run sets the scales. Hide its saved tensors from activation checkpointing.
             with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
                 self.run(precision, *args, **kwargs)
         return main_output(self.run(precision, *args, **kwargs)).float()
 
     def engine(self, precision: PrecisionName) -> nn.Module:
-        """The module that runs the GEMMs. A plain layer gets a weightless twin for each recipe."""
+        """The module that runs the GEMMs: for a plain layer, a weightless FP8 copy per recipe."""
         if self.layer.library or not PRECISIONS[precision].recipe:
             return self.layer.module
         if precision not in self._twins:
@@ -83,7 +83,7 @@ class Switch:
         return self.target.scaling_state(self.engine("fp8_delayed"))
 
     def delayed_scales(self) -> dict[str, ScalingState]:
-        """The live state. Targets create it on first use, so an unused layer runs on zeros."""
+        """The live scaling state. It is created lazily, so an unused layer first runs on zeros."""
         if len(self.existing_scales()) < len(spec.OPERANDS) * len(self.layer.weights()):
             width = next(iter(self.layer.weights().values())).shape[1]
             groups = [MULTIPLE] * (len(self.layer.weights()) if self.layer.grouped else 1)
@@ -110,7 +110,7 @@ class Switch:
     def _recipe(self, name: PrecisionName) -> spec.Recipe | None:
         recipe = PRECISIONS[name].recipe
         if recipe and name == "fp8_delayed" and self.layer.library:
-            # A module that has a history keeps its length: TE does not survive a change.
+            # Keep the existing amax history length: TE fails if it changes.
             for state in self.existing_scales().values():
                 return replace(recipe, history=len(state.history))
         return recipe
@@ -126,7 +126,7 @@ class Switch:
         parameters, device = self._parameters(), self.layer.device
         out, width = parameters["weight"].shape
         linear = spec.Linear(width, out, "on" if "bias" in parameters else "off")
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # TE draws weights.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # TE's init uses RNG
             twin = self.target.build(linear, parameters)
         twin._parameters.update(dict.fromkeys(parameters))
         return twin
@@ -150,7 +150,7 @@ def intercepting(
 
 
 def _padded(call: Call) -> Call:
-    """FP8 GEMMs need whole tiles of rows in every group. Rows of zeros raise no amax."""
+    """Pads each group's rows to a multiple of 16 for FP8 GEMMs. Zeros do not change the amax."""
     if not any(rows % MULTIPLE for rows in call.groups):
         return call
     parts = call.x.reshape(sum(call.groups), -1).split(call.groups)

@@ -1,4 +1,4 @@
-"""An audit in words: the layers, worst first, and the verdict."""
+"""Text output of an audit: the layer table, worst first, and the verdict."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Runs a model on batches, and measures how far it lies from itself with FP32 layers."""
+"""Runs a model on batches and measures its error against the same model with FP32 layers."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ class Trials:
     def __init__(
         self, model: nn.Module, batches: Iterable[Any], loss: Loss, budget: Budget, first: int = 1
     ) -> None:
-        """`first` is what messages call the first batch."""
+        """`first` is the number of the first batch in error messages."""
         self.model, self.loss, self.budget = model, loss, budget
         free = [name for name, layer in layers.find(model).items() if not layer.why_fixed()]
         self.batches = list(batches)
@@ -36,7 +36,7 @@ class Trials:
         self.reference_loss = fmean(value for value, _ in self.reference)
         self._size = _norm(output for _, output in self.reference)
         if not (self._size if budget.on == "output" else self.reference_loss):
-            raise AuditError(f"the {budget.on} is 0, so no error can be a share of it")
+            raise AuditError(f"the {budget.on} is 0, so its relative error is undefined")
 
     def measure(self) -> tuple[float, float]:
         """The error and the mean loss of the model as it runs now."""
@@ -48,7 +48,7 @@ class Trials:
         return _norm(got - wanted for (_, got), (_, wanted) in pairs) / self._size, loss
 
     def warm_up(self) -> None:
-        """Delayed scales start at 1, and move only while gradients are on."""
+        """Initializes delayed scales, which start at 1 and update only with gradients enabled."""
         with torch.enable_grad(), self.running(0):
             pass
 
@@ -83,7 +83,7 @@ class Trials:
 
 @contextmanager
 def _undisturbed(model: nn.Module, seed: int) -> Iterator[None]:
-    """Dropout repeats itself, and random state, buffers and gradients end as they began."""
+    """Seeds dropout, then restores the RNG state, buffers and gradients on exit."""
     gradients = {p: p.grad for p in model.parameters()}
     buffers = {buffer: buffer.clone() for buffer in model.buffers()}
     gpus = {p.device.index for p in gradients if p.is_cuda}

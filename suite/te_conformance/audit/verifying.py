@@ -1,4 +1,4 @@
-"""Checks a plan on batches that it was not made from."""
+"""Verifies a plan on held-out batches."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -23,9 +23,9 @@ class Verification:
     loss: float
     reference_loss: float
     fp8_share: float
-    """Of the layers' FLOPs, how much really ran in FP8."""
+    """The fraction of the layers' FLOPs that actually ran in FP8."""
     astray: list[str]
-    """Layers that ran in FP8 against the plan, or did not where it says so."""
+    """Layers that ran in FP8 but were not planned to, or the reverse."""
 
     @property
     def measures(self) -> list[Measure]:
@@ -61,7 +61,7 @@ def verify(
     target: str | None = None,
     as_is: bool = False,
 ) -> Verification:
-    """Applies the plan while it measures. With `as_is`, the model must follow it by itself."""
+    """Measures with the plan applied. `as_is` applies nothing and tests the model's own setup."""
     applying.check(layers.find(model), plan.precisions)
     return verify_on(Trials(model, batches, loss, plan.budget), plan, target, as_is)
 

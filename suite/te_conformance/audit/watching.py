@@ -30,16 +30,16 @@ _SAW_NOTHING = (
 
 @dataclass
 class Record:
-    """What has been seen of one layer, in the sampled steps."""
+    """Observations of one layer over the sampled steps."""
 
     calls: int = 0
     fp8_calls: int = 0
     flops: int = 0
-    """Of the forward GEMMs."""
+    """FLOPs of the forward GEMMs."""
     readings: dict[str, deque[Reading]] = field(default_factory=dict)
-    """The latest ones of each operand."""
+    """The most recent readings of each operand."""
     findings: list[Finding] = field(default_factory=list)
-    """The first of each kind on each operand, however long ago."""
+    """The first finding of each kind for each operand."""
 
     @property
     def ran_fp8(self) -> bool:
@@ -55,11 +55,11 @@ class Record:
 
 
 class Watch:
-    """Call `step` after each backward pass. Between sampled steps the model has no hook of ours."""
+    """Records operand statistics. Call `step` after each backward. Hooks run on sampled steps."""
 
     def __init__(self, model: nn.Module, *, every: int = 1) -> None:
         if not isinstance(every, int) or every < 1:
-            raise AuditError(f"every must be a whole number of steps from 1 up, not {every!r}")
+            raise AuditError(f"every must be a positive integer, not {every!r}")
         self.every, self.steps = every, 0
         self._probes = {name: _Probe(layer) for name, layer in layers.find(model).items()}
         self.layers = {name: probe.record for name, probe in self._probes.items()}
@@ -72,12 +72,12 @@ class Watch:
 
     @property
     def fp8_share(self) -> float:
-        """Of the layers' FLOPs, how much ran in FP8."""
+        """The fraction of the layers' FLOPs that ran in FP8."""
         total = sum(record.flops for record in self.layers.values())
         return sum(r.flops for r in self.layers.values() if r.ran_fp8) / total if total else 0.0
 
     def step(self) -> dict[str, list[Finding]]:
-        """Ends a step, and gives what was wrong in it."""
+        """Ends a step and returns its findings by layer."""
         if self.sampling and not any(probe.samples for probe in self._probes.values()):
             warnings.warn(_SAW_NOTHING, stacklevel=2)
         found = self._read() if self.sampling else {}
@@ -117,7 +117,7 @@ class Watch:
 
 
 class _Probe:
-    """One layer's hooks. Of several calls in a step, each operand keeps that with the top amax."""
+    """One layer's hooks. If it is called repeatedly in a step, the largest amax is kept."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.record = layer, Record()
@@ -191,7 +191,7 @@ class _Probe:
 
 
 def on_gradient(y: Tensor, use: Callable[[Tensor], None]) -> None:
-    """A view loses its hooks when it is changed in place, as by a ReLU. Its base does not."""
+    """Hooks the base tensor if possible: an in-place op, such as ReLU, drops a view's hooks."""
     base, shape = y._base, y.shape
     whole = base is not None and base.numel() == y.numel() and y.is_contiguous()
     hooked = base if base is not None and whole and base.grad_fn else y

@@ -160,7 +160,7 @@ ATTENTION = [
     Case("long", Attention(4, 1, 128, window=1024), tokens=(2048, 1), full_only=True),
 ]
 
-# Every block recipe takes multiples of 128.
+# Dimensions that are multiples of 128 suit every block recipe.
 IN_WHOLE_BLOCKS = [
     Case("plain", _linear, Data(blocks=True)),
     Case("large", _linear, replace(LARGE, blocks=True)),
@@ -175,7 +175,7 @@ PARTIAL_BLOCKS = Case("partial_blocks", Linear(160, 96), Data(blocks=True), toke
 
 
 def cross(cases: list[Case], precisions: list[Precision]) -> list[object]:
-    """At `quick`, plain cases meet every precision and the others the commonest ones."""
+    """Cases times precisions. At `quick`, only plain cases run in the less common precisions."""
     crossed: list[object] = []
     for case in cases:
         for precision in precisions:

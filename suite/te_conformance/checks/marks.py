@@ -3,4 +3,4 @@
 import pytest
 
 uses = pytest.mark.uses.with_args
-"""The check exists only on targets that offer these kinds of spec, recipes and protocols."""
+"""Generates the check only for targets that support these spec types, recipes and protocols."""

@@ -1,4 +1,4 @@
-"""A Linear of the target, stepped together with the reference's model of its delayed scaling."""
+"""A target's Linear, run in lockstep with the reference model of delayed scaling."""
 
 import math
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ class ModelledLinear:
         return (values * magnitude).to(self.target.device)
 
     def _judge_results(self, output: Tensor, seen: dict[Operand, Tensor]) -> list[Measure]:
-        """State that is right is not enough: the casts must have used it."""
+        """Checks that the GEMMs actually used the expected scales."""
         operands: dict[str, Tensor] = {
             operand: scaling.quantize(seen[operand].detach().cpu(), model.format, model.scale)
             for operand, model in self.model.items()

@@ -1,4 +1,4 @@
-"""DotProductAttention computes attention, with each mask and on each backend."""
+"""DotProductAttention matches the reference, with each mask and on each backend."""
 
 from dataclasses import replace
 
@@ -41,7 +41,7 @@ def test_each_attention_backend_is_exact_but_for_rounding(
 def test_fp8_attention_errs_as_fp8_does(
     target: Target, case: Case, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    """cuDNN does not say where it rounds, so these are bounds and not a reference."""
+    """Only bounds are checked, because cuDNN does not document where it rounds."""
     problem = case.draw(precision, seed)
     got = if_available(problem, target, precision.recipe)
     size = "one FP8 cast costs 2.6% to 5.2% and a result passes up to eight; BF16 costs under 0.6%"

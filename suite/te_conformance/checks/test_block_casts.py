@@ -1,4 +1,4 @@
-"""Block recipes give each block its own scale, in both copies, exactly as they define."""
+"""Block recipes compute the specified scale for each block, row-wise and column-wise."""
 
 import pytest
 import torch
@@ -104,7 +104,7 @@ def test_nvfp4_rounds_gradients_up_as_often_as_they_are_near(
 def test_casts_with_swizzled_scales_hold_the_same_values(
     target: SwizzledCasts, precision: Precision, operand: Operand, seed: int, expect: Expectations
 ) -> None:
-    """Modules cast with `optimize_for_gemm`, which takes other kernels."""
+    """Modules quantize with `optimize_for_gemm`, which uses different kernels."""
     recipe = precision.recipe
     assert recipe
     padded = [(160, 96)] * (precision == MXFP8)  # NVFP4's modules swizzle whole tiles only.

@@ -1,4 +1,4 @@
-"""Training that is saved and resumed goes on as if it had never stopped."""
+"""Training resumed from a checkpoint matches uninterrupted training bit for bit."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Delayed scaling keeps its history and scales bit for bit as an independent model does."""
+"""Delayed scaling's amax history and scales match an independent model bit for bit."""
 
 import math
 from dataclasses import replace

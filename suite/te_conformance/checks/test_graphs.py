@@ -1,4 +1,4 @@
-"""Captured and compiled modules compute what eager ones do."""
+"""CUDA graphs and torch.compile match eager mode."""
 
 import pytest
 import torch

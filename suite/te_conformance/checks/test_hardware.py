@@ -1,4 +1,4 @@
-"""The tensor cores compute what their architecture should, under load, every time."""
+"""Tensor core checks: accumulator precision, exact GEMMs and stability under load."""
 
 import hashlib
 from collections.abc import Callable
@@ -61,10 +61,10 @@ def test_the_device_adds_as_its_architecture_does(
     judged = capability in SEEN_AS_PUBLISHED
     note = f"accumulator{'' if judged else ' (measured, not judged)'}: {found}"
     if published:
-        note += "; as published" if found == published else f"; the published one {published}"
+        note += "; as published" if found == published else f"; the published model: {published}"
     evidence.notes.append(note)
     if judged:
-        why = "cards of this architecture have been seen to add as published"
+        why = "other GPUs of this architecture match the published accumulator model"
         expect(Measure("differences", found != published, why, high=0, where=evidence.notes[-1]))
 
 
@@ -107,8 +107,8 @@ def test_soak(
     evidence.rates["soak TFLOP/s"] = late
     heat = telemetry.known("temperature_c")
     evidence.notes.append(
-        f"soak: {result.calls} GEMMs, {early:.3g} TFLOP/s early and {late:.3g} late, "
-        f"verifying leaves {result.share_of_bare_rate:.0%} of that, temperature "
+        f"soak: {result.calls} GEMMs, {early:.3g} TFLOP/s at the start and {late:.3g} at the end, "
+        f"{result.share_of_bare_rate:.0%} of the time in GEMMs, temperature "
         + (f"{heat[0]} to {max(heat)} C" if heat else "unknown")
     )
     wrong, throttling = result.corruption, telemetry.events(THROTTLING)

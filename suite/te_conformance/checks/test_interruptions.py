@@ -1,4 +1,4 @@
-"""Evaluation, calibration, other precisions and steps without a layer leave training as it was."""
+"""Evaluation, calibration, precision changes and skipped layers do not disturb training."""
 
 from dataclasses import replace
 
@@ -56,7 +56,7 @@ def test_layers_that_sit_out_steps_come_back_unchanged(
         busy.train(range(idle_steps))
         return stack.step(2)
 
-    expect(*all_equal(after(4), after(0), "a layer that did not run has learnt nothing new"))
+    expect(*all_equal(after(4), after(0), "a layer that did not run keeps its state"))
 
 
 @pytest.mark.te
@@ -118,5 +118,5 @@ def test_delayed_scales_move_again_after_another_precision(
         stack.precision = now
         stack.step(index)
     wanted = scaling.scale_for(scaling.amax(stack.batch(LOUD).x), E4M3)
-    why = "whether the history was kept or begun anew, this step's amax is its largest"
+    why = "whether the history was kept or reset, this step's amax is its largest"
     expect(equal("input scale", stack.scales()["0.input scale"], torch.tensor(wanted), why))

@@ -1,4 +1,4 @@
-"""Splitting a step into microbatches, in any order, gives the gradients of its parts."""
+"""Gradient accumulation and weight caching are correct, in any microbatch order."""
 
 from functools import partial
 

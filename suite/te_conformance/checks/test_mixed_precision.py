@@ -15,7 +15,7 @@ from te_conformance.workloads.problems import Data, Problem
 pytestmark = [pytest.mark.state, uses(Linear, Amp)]
 
 LINEAR = Linear(128, 128)
-# A hundred times under BF16's spacing at a typical weight: only FP32 can keep such an update.
+# 100 times smaller than a typical weight's BF16 ULP, so only FP32 weights keep the update.
 TINY_UPDATE = 4e-6
 
 
@@ -57,7 +57,7 @@ def test_fp32_master_weights_get_fp8_gradients_and_keep_tiny_updates(
         Measure(
             "bits of optimizer state",
             moment.itemsize * 8,
-            "it follows the weights",
+            "Adam's state has the dtype of the FP32 master weights",
             low=32,
             best=32,
         )

@@ -1,4 +1,4 @@
-"""Modules compute what their formulas say: the output and every gradient."""
+"""Each module's output and gradients match the float64 reference."""
 
 import pytest
 
@@ -18,7 +18,7 @@ from te_conformance.targets.base import Target
 pytestmark = pytest.mark.numerics
 
 BLOCK_DEEPER = [case for case in cases.IN_WHOLE_BLOCKS if not isinstance(case.spec, Linear)]
-# NVFP4 rounds gradients at random, so even its Linear is judged statistically.
+# NVFP4 rounds gradients stochastically, so even its Linear is compared statistically.
 BLOCK_LINEAR = [case for case in cases.IN_WHOLE_BLOCKS if case not in BLOCK_DEEPER]
 BLOCK_LINEAR.append(cases.PARTIAL_BLOCKS)
 

@@ -1,4 +1,4 @@
-"""Recomputing activations saves memory and changes nothing else."""
+"""Activation recomputation (checkpointing) does not change results or scales."""
 
 import pytest
 from torch import Tensor

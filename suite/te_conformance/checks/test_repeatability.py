@@ -1,4 +1,4 @@
-"""The same work gives the same bits, in the same memory, however often it is done."""
+"""Repeated runs are bitwise deterministic and do not leak memory."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -61,7 +61,7 @@ def test_a_layer_does_not_read_memory_that_it_never_wrote(
     spec = TransformerLayer(128, 256, heads=2, mask="padding_causal")
     problem = problems.draw(spec, precision.dtype, (64, 4), Data(), seed)
     wanted = problem.run_after_warmup(target, precision.recipe)["output"]
-    # The allocator hands these blocks out again.
+    # Fill freed memory with NaN, for the caching allocator to reuse.
     litter = [torch.full((2**n,), torch.nan, device=target.device) for n in [*range(8, 22)] * 4]
     del litter
     got = problem.run_after_warmup(target, precision.recipe)
@@ -112,7 +112,7 @@ def growth(
 
     after(1)  # Workspaces are created once in a process.
     (memory_early, saved_early), (memory_late, saved_late) = after(3), after(9)
-    why = "nothing that a step allocates outlives the next"
+    why = "a step's allocations are freed by the end of the next step"
     pickles = "a checkpoint holds one step's state; its pickles vary by a few bytes"
     return [
         Measure("bytes gained in six steps", memory_late - memory_early, why, high=0),

@@ -1,4 +1,4 @@
-"""Ranks with different data agree on their scales, and together compute what one would."""
+"""Distributed training: ranks agree on their scales, and match a single-process run."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -59,7 +59,7 @@ def test_ddp_gradients_are_the_mean_of_each_rank_alone(
     first, second = ranks.run(on_ranks.gradients, target.name, precision, seed, False)
     wanted = {name: first[name] / 2 + second[name] / 2 for name in first}
     for got in ranks.run(on_ranks.gradients, target.name, precision, seed, True):
-        expect(*all_equal(got, wanted, "a sum of two terms has one order and one rounding"))
+        expect(*all_equal(got, wanted, "a sum of two terms is the same in any order"))
 
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])

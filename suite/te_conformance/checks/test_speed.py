@@ -1,4 +1,4 @@
-"""Everything runs as fast, and in as little memory, as this device's baseline says."""
+"""Speed and peak memory match this device's baseline."""
 
 from collections.abc import Callable
 

@@ -39,7 +39,7 @@ def test_fp8_weights_keep_perplexity_and_accuracy(
         a / b for a, b in zip(score(precision), score(BF16), strict=True)
     )
     why = "FP8 moves each logit by a few percent, which changes few predictions"
-    halved = "matrices take one byte for two, and biases and norms are under 2% of a layer"
+    halved = "FP8 halves the weight matrices, and biases and norms are under 2% of a layer"
     expect(
         Measure("perplexity, FP8 over BF16", perplexity, why, high=1.05, best=1),
         Measure("accuracy, FP8 over BF16", accuracy, why, low=0.97, best=1),

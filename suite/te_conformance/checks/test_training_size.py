@@ -1,4 +1,4 @@
-"""The GEMMs that training runs are right. cuBLASLt picks its kernel by shape."""
+"""GEMMs at training sizes, for which cuBLASLt picks different kernels than for small ones."""
 
 import pytest
 

@@ -12,7 +12,7 @@ from te_conformance.store.files import BadFile
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
     try:
-        # All that follows `run` is pytest's, `--help` included.
+        # All arguments after `run` go to pytest, including `--help`.
         return run.run(args[1:]) if args[:1] == ["run"] else _other_command(args)
     except (BadFile, OSError, argparse.ArgumentTypeError) as error:
         print(f"te-conformance: {error}", file=sys.stderr)

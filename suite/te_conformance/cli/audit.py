@@ -22,7 +22,7 @@ def add_to(commands: Any) -> None:
     add("--on", choices=["loss", "output"], default=usual.on, help="what the budget is on")
     add("--target", choices=["te", "torch"], help="default: te wherever it is installed")
     add("--scaling", choices=["current", "delayed"], default="current", help="the FP8 recipe")
-    add("--batches", type=_count, default=16, help="the most to use, half to verify; default: 16")
+    add("--batches", type=_count, default=16, help="most to use, half are held out; default: 16")
     add("--report", metavar="DIR", type=Path, help="write the plan, plots and a page there")
     parser.set_defaults(command=_run)
 
@@ -33,13 +33,13 @@ def _share(text: str) -> float:
     except ValueError:
         value = math.nan
     if not 0 < value < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is no share between 0 and 1, like 0.01 or 1%")
+        raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1, like 0.01 or 1%")
     return value
 
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 2 up")
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer of at least 2")
     return int(text)
 
 
@@ -52,7 +52,7 @@ def _run(options: argparse.Namespace) -> int:
         return _audit(options)
     except AuditError as error:
         print(f"te-conformance: {error}", file=sys.stderr)
-    except Exception:  # Most likely the user's code, and status 1 would say "over budget".
+    except Exception:  # Probably the user's code. Exit with 2, since 1 means "over budget".
         traceback.print_exc()
         print(f"te-conformance: auditing {options.function} raised the above", file=sys.stderr)
     return 2

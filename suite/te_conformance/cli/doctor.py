@@ -61,7 +61,7 @@ def _conclusion(findings: list[Finding], works: list[str]) -> str:
 
 
 def examine(timeout: float) -> list[Finding]:
-    """In a child process, so that a crash or a hang becomes a finding."""
+    """Runs the diagnosis in a child process, so that a crash or a hang becomes a finding."""
     with (
         tempfile.TemporaryFile() as output,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
@@ -96,7 +96,7 @@ def examine(timeout: float) -> list[Finding]:
 
 
 def _wait(child: processes.Child, output: IO[bytes], timeout: float) -> None:
-    """The limit is for each step: several of them compile, and their sum is no hang."""
+    """The timeout is per step, since several steps compile and the total can be long."""
     steps, deadline = 0, time.monotonic() + timeout
     while child.poll() is None and time.monotonic() < deadline:
         time.sleep(0.1)

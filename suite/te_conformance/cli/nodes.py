@@ -25,7 +25,7 @@ def add_to(commands: Any) -> None:
         epilog="All other arguments go to pytest.",
         allow_abbrev=False,
     )
-    node.add_argument("--report", type=Path, required=True, metavar="DIR", help="gets NODE/GPU/")
+    node.add_argument("--report", type=Path, required=True, metavar="DIR", help="to DIR/NODE/GPU/")
     node.add_argument("--node-name", default=socket.gethostname())
     node.add_argument("--require", action="append", default=[], help="as for pytest, or gpus=N")
     node.add_argument("--cpu", action="store_true", help="one run on the CPU instead")
@@ -37,7 +37,7 @@ def add_to(commands: Any) -> None:
     check.add_argument("--report", type=Path, metavar="DIR", help="keep each GPU's report")
     check.set_defaults(command=_health)
 
-    many = commands.add_parser("fleet", help="name the odd ones among the reports under a folder")
+    many = commands.add_parser("fleet", help="find failed and outlier GPUs in a folder of reports")
     many.add_argument("folder", type=Path)
     many.add_argument(
         "--expect", type=Path, metavar="HOSTFILE", help="name missing and stale nodes"

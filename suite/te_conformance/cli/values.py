@@ -1,4 +1,4 @@
-"""Values that options take."""
+"""Parsers for option values."""
 
 import re
 from argparse import ArgumentTypeError

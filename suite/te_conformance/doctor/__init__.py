@@ -1,1 +1,1 @@
-"""Says whether this machine can run FP8, and if not, why. It answers even without torch."""
+"""Diagnoses whether this machine can run FP8, and if not, why. Works without torch."""

@@ -1,4 +1,4 @@
-"""What compiles at run time. Each trial returns what it found, or raises."""
+"""Smoke tests of the run-time compilers. Each returns a description, or raises."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ COMPILE_SECONDS = 120
 
 
 def try_c() -> str:
-    """Triton builds a Python extension before its first kernel, and looks in these places."""
+    """Compiles a Python extension, finding the compiler and headers as Triton does."""
     compiler = os.getenv("CC") or shutil.which("gcc") or shutil.which("clang")
     if not (compiler and shutil.which(compiler)):
         raise RuntimeError(f"no C compiler: found no {compiler or 'gcc or clang'}")

@@ -1,4 +1,4 @@
-"""What can be learnt without importing torch or TE."""
+"""Installation checks that need no import of torch or TE."""
 
 import mmap
 import os
@@ -80,7 +80,7 @@ def _te_packages() -> Iterator[Finding]:
 
 
 def _variables() -> Iterator[Finding]:
-    """A variable that TE reads has its name somewhere in TE's sources or libraries."""
+    """Finds unused NVTE_* variables by searching TE's sources and libraries for their names."""
     package = PathFinder.find_spec("transformer_engine")
     unread = {name for name in os.environ if name.startswith("NVTE_")}
     if not (unread and package and package.origin):

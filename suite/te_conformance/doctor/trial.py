@@ -1,6 +1,6 @@
-"""The doctor's child process: imports torch and TE and tries them, printing JSON lines.
+"""The doctor's child process: imports and smoke-tests torch and TE, printing JSON lines.
 
-Each step is announced first, so that a crash or a hang has a name.
+Each step is announced first, so that a crash or a hang can be attributed to it.
 """
 
 import json
@@ -70,7 +70,7 @@ def _torch() -> Machine:
     newest, gpu = nvml.driver_cuda(), machine.gpu
     if machine.unusable_gpu:
         advice = "install a torch built for this GPU and driver, and check CUDA_VISIBLE_DEVICES"
-        # A driver runs every minor release of its CUDA.
+        # CUDA minor version compatibility: only the major version matters.
         if newest and machine.cuda and _major(machine.cuda) > _major(newest):
             advice = (
                 f"the driver is for CUDA {newest} and torch for {machine.cuda}: upgrade the driver"
@@ -107,7 +107,7 @@ def _te(machine: Machine) -> Machine:
         _say(Finding(subject, "note", "not installed", advice))
     else:
         _say(Finding(subject, "ok", machine.te.version + " (simulated)" * machine.te.simulated))
-    if mismatch:  # It can import where both CUDAs are installed; the trials then decide.
+    if mismatch:  # It may still work if both CUDA versions are installed.
         detail = f"transformer-engine-cu{core}, beside a torch for CUDA {machine.cuda}"
         _say(Finding("TE's CUDA", "broken" if error else "note", detail, mismatch))
     if (
@@ -123,7 +123,7 @@ def _te(machine: Machine) -> Machine:
 
 
 def _compilers(machine: Machine) -> None:
-    """TE's GELU and dropout go through torch.compile, which on a GPU needs Triton, and that, C."""
+    """TE's GELU and dropout use torch.compile, which on a GPU needs Triton and a C compiler."""
     needed = machine.gpu and machine.te.version and os.getenv("NVTE_TORCH_COMPILE") != "0"
     trials = {"C compiler": compilers.try_c}
     if machine.gpu:
@@ -141,7 +141,7 @@ def _compilers(machine: Machine) -> None:
 
 
 def _try(target: "Target", machine: Machine) -> None:
-    """A successful import proves little: libraries load, and kernels compile, at the first call."""
+    """Runs each module and recipe: libraries load and kernels compile only at the first call."""
     import torch
 
     from te_conformance import spec
@@ -178,7 +178,7 @@ def _try(target: "Target", machine: Machine) -> None:
 
 
 def _libraries() -> None:
-    """As actually loaded, which need not be what pip or the system lists."""
+    """Reports the CUDA libraries actually loaded, which may differ from the installed ones."""
     maps = Path("/proc/self/maps")
     loaded = set(re.findall(r"/\S+/lib\S+\.so\S*", maps.read_text())) if maps.exists() else set()
     for name, stem in (

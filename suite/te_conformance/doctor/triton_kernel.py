@@ -1,4 +1,4 @@
-"""In a file of its own, because Triton may be missing and looks names up in a module's globals."""
+"""A Triton test kernel. In its own module because Triton is optional and needs global names."""
 
 import triton
 import triton.language as tl

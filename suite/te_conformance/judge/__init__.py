@@ -1,1 +1,1 @@
-"""How close is close enough. Pure functions; each limit has its reason beside it."""
+"""Tolerances and comparisons. Pure functions; each limit has its reason beside it."""

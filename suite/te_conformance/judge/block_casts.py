@@ -1,4 +1,4 @@
-"""The stored copies of a block-scaled matrix, against the matrix that they are casts of."""
+"""Compares the row-wise and column-wise copies of a block-scaled matrix with their source."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from te_conformance.reference import blocks
 from te_conformance.reference.formats import E2M1, E4M3
 from te_conformance.spec import Operand, Recipe
 
-# NVFP4's scales are no powers of two, so a value passes up to eight FP32 roundings on its way to
-# its code. Releases order them differently, which decides ties.
+# NVFP4's scales are not powers of two, so quantization involves up to eight FP32 roundings. TE
+# releases order them differently, which changes how ties round.
 FP32_ROUNDINGS = 8 * 2.0**-24
 # The Hadamard transform is summed in FP32 and rounded to BF16, so a tie may move a value by one
 # BF16 step, and likewise the tensor's amax.
@@ -24,7 +24,7 @@ TWO_BF16_STEPS = 2 * 2.0**-7
 def judge_block_cast(
     x: Tensor, copies: Sequence[tuple[Tensor, Tensor]], recipe: Recipe, operand: Operand
 ) -> list[Measure]:
-    """`copies` are elements and scales: of the row-wise copy, and then of the column-wise one."""
+    """`copies` holds (elements, scales) of the row-wise copy, then of the column-wise one."""
     sources = {"row-wise copy": x, "column-wise copy": blocks.transposed(x, recipe, operand)}
     measures = []
     for (name, source), (elements, scales) in zip(sources.items(), copies, strict=False):
@@ -48,7 +48,7 @@ def _exactly(name: str, elements: Tensor, scales: Tensor, wanted: blocks.Blocks)
 def _nvfp4(
     name: str, elements: Tensor, scales: Tensor, x: Tensor, operand: Operand, slack: float
 ) -> list[Measure]:
-    """Each rounding on its own: the elements are judged under the scales that were chosen."""
+    """Checks the scales, then checks the elements given the scales that the target chose."""
     x = x.double()
     unit = x.abs().max() / (E4M3.max * E2M1.max)
     needed = blocks.block_amax(x, 16 if operand == "weight" else 1, 16) / E2M1.max / unit
@@ -75,7 +75,7 @@ def judge_stochastic_rounding(
     measures = []
     for quarter in range(4):
         among = (chance * 4).floor() == quarter
-        # Hardware draws few random bits for each value, so its chances are a little coarse.
+        # Hardware uses few random bits per value, so its probabilities are quantized.
         slack = SIGMAS / 2 / math.sqrt(among.sum()) + 2**-7
         bias = (up - chance)[among].mean().item()
         why = f"unbiased rounding of {int(among.sum())} values, to {SIGMAS:g} sigma"

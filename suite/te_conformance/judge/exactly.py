@@ -1,4 +1,4 @@
-"""Results that leave no room for rounding."""
+"""Bitwise comparisons."""
 
 from collections.abc import Mapping
 

@@ -13,15 +13,15 @@ from torch import Tensor
 from te_conformance.judge.measure import Measure
 from te_conformance.reference.accumulator import ADA
 
-# Each of the L products of a chain loses up to one step of the accumulator's grid, with the sign
-# of that product, so the losses add up as sqrt(L) steps. On Gaussian operands with K up to 16384
-# the accumulator model loses, in units of sqrt(L) steps:
+# Each of the L products in an accumulation chain loses up to one accumulator ULP, with that
+# product's sign, so the total grows as sqrt(L) ULPs. On Gaussian operands with K up to 16384, the
+# accumulator model loses, in units of sqrt(L) ULPs:
 SHRINKAGE = 0.15  # 0.05 as a bias toward zero,
 TYPICAL = 0.5  # 0.2 on average,
 WORST = 8.0  # and under 3 in the worst element; two six-sigma tails together would give 7.5.
 
-# With a long K and too few output tiles to fill the SMs, cuBLAS splits K. Neither TE nor PyTorch
-# forbids it to add the parts in the output's type. Each part has at least one step of 128.
+# With a long K and too few output tiles to fill the SMs, cuBLAS uses split-K. Neither TE nor
+# PyTorch stops it from reducing in the output dtype. Each split covers at least 128 of K.
 SPLIT_FROM_K, MOST_PARTS, TILES_THAT_FILL_A_GPU = 2048, 64, 256
 
 
@@ -37,7 +37,7 @@ def split_k_noise(m: int, n: int, k: int, dtype: torch.dtype) -> float:
 
 
 def shrinkage(k: int, fast: bool) -> float:
-    """The gain that a healthy accumulator may lose."""
+    """The largest relative bias toward zero that a healthy accumulator may cause."""
     return SHRINKAGE * _steps(k, fast)
 
 
@@ -47,14 +47,14 @@ def _steps(k: int, fast: bool) -> float:
 
 @dataclass(frozen=True)
 class Product:
-    """`a @ b.T` in float64, or the elements of it where some rows and columns cross."""
+    """`a @ b.T` in float64, or its elements at the sampled `rows` and `columns`."""
 
     exact: Tensor
     running_sum: Tensor
-    """The size of the sums on the way to each element."""
+    """The typical magnitude of each element's partial sums."""
     k: int
     shape: tuple[int, int]
-    """Of the whole product."""
+    """The shape of the unsampled product."""
     rows: Tensor
     columns: Tensor
 
@@ -117,7 +117,7 @@ def judge_gemm(
         f"{name}, relative error",
         (error.norm() / energy.sqrt()).item(),
         high=(typical / energy.sqrt()).item(),
-        why=f"a healthy result is only as far from the ideal one as {causes} put it",
+        why=f"the only expected errors are {causes}",
     )
     # Roundings are independent and within ±rounding, so their weighted mean has this spread.
     scatter = torch.hypot(rounding / math.sqrt(3), 2 * split * running_sum)

@@ -20,7 +20,7 @@ class Measure:
     where: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "got", float(self.got))  # A tensor of one element will do.
+        object.__setattr__(self, "got", float(self.got))  # Accepts one-element tensors.
 
     @property
     def passed(self) -> bool:
@@ -28,7 +28,7 @@ class Measure:
 
     @property
     def used(self) -> float:
-        """The share of the way from `best` to the limit."""
+        """The fraction of the tolerance used: 0 at `best`, 1 at the limit."""
         if self.got == self.best:
             return 0.0
         room = (self.high if self.got > self.best else self.low) - self.best
@@ -50,7 +50,7 @@ class Measure:
 
 
 class Expectations:
-    """Call it with measures: it fails if any misses its limit, and remembers the closest calls."""
+    """Asserts that measures are within their limits, and records those closest to a limit."""
 
     def __init__(self) -> None:
         self.closest: dict[str, Measure] = {}

@@ -1,4 +1,4 @@
-"""Judges a module's output and every gradient with the sharpest test that is sound."""
+"""Compares a module's output and gradients with the exact and ideal references."""
 
 from collections.abc import Mapping
 from itertools import permutations
@@ -30,7 +30,7 @@ def judge_module(
 
 
 def linear_products(operands: Mapping[str, Tensor]) -> dict[str, Product]:
-    """Of a Linear whose three operands each have one scale."""
+    """Reference products of a Linear's three GEMMs under per-tensor scaling."""
     x, weight, dy = (operands[name].flatten(0, -2) for name in OPERANDS)
     return {
         "output": Product.of(x, weight),
@@ -45,7 +45,7 @@ def judge_fp8_linear(
     bias: Tensor | None = None,
     gaussian: bool = True,
 ) -> list[Measure]:
-    """TE accumulates fast in the forward GEMM only."""
+    """TE uses fast accumulation in the forward GEMM only."""
     measures = judge_gemm("output", got["output"], products["output"], True, bias, gaussian)
     for name in ("grad(input)", "grad(weight)"):
         measures += judge_gemm(name, got[name], products[name], False, None, gaussian)
@@ -53,7 +53,7 @@ def judge_fp8_linear(
 
 
 def _split_k_noise(spec: ModuleSpec, precision: Precision, output: Tensor) -> float:
-    """Of the module's noisiest GEMM: a weight's three each sum over another of its three sizes."""
+    """The worst split-K noise among the fprop, dgrad and wgrad GEMMs of the module's weights."""
     tokens = output.shape[:-1].numel()
     weights = [shape for shape in spec.parameters().values() if len(shape) == 2]
     gemms = (sizes for shape in weights for sizes in permutations([tokens, *shape]))
@@ -66,7 +66,7 @@ def _behind_a_kink(spec: ModuleSpec, name: str) -> bool:
 
 
 def _drift(spec: ModuleSpec, precision: Precision) -> float:
-    """Truncating hardware shrinks a result a little in each GEMM that it passes."""
+    """The bias toward zero that truncating hardware adds, summed over the module's GEMMs."""
     depths = [shape[1] for shape in spec.parameters().values() if len(shape) == 2]
     # Two truncated operands lose under one step together, and a squaring activation doubles that.
     tf32 = 2 * 2.0**-TF32_MANTISSA_BITS * (precision.dtype == torch.float32)

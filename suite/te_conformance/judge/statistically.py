@@ -1,8 +1,8 @@
-"""Results that pass through several roundings.
+"""Statistical comparison of results that pass through several roundings.
 
-A last-bit difference upstream flips roundings downstream, so a healthy result is no closer to
-the ideal one than the ideal one is to the exact one. But its error has the same size, the same
-distribution over the tensor and no other bias. Those three are judged.
+A last-bit difference upstream flips roundings downstream, so a correct result cannot be compared
+with the ideal one element by element. Instead, its error must have the same magnitude (error
+ratio), no extra bias (gain) and the same spread over the tensor (local error ratio).
 """
 
 import math
@@ -22,11 +22,11 @@ FP8_RATIO_SLACK = 0.05
 # Without FP8, implementations differ in how often they round. The ideal one rounds at every step,
 # and an activation written as separate 16-bit operations reaches 1.5 times its error.
 UNQUANTIZED_RATIO = 3.0
-# FP32 kernels add in their own order and use approximate roots: 32 roundings' worth.
+# FP32 kernels vary in summation order and use approximate square roots: allow 32 roundings.
 FP32_NOISE = 2.0**-19
-# Rounding may put a value on either side of ReLU's kink, and each such value changes one row of
-# the gradients by a tenth or more. That is local damage in a healthy result, and without FP8 it is
-# too rare for the ideal result to show how large it is.
+# Rounding can flip the sign of a ReLU input near zero, which changes one row of the gradients by
+# 10% or more. That is a legitimate local error, and without FP8 it is too rare to estimate from the
+# ideal result.
 KINK_NOISE = 0.05
 # A zeroed or misplaced region is 9 or more times the FP8 noise; a healthy one stays under 4.
 REGION_RATIO = 5.0
@@ -50,17 +50,17 @@ def judge_tensor(
     if got.shape != exact.shape:
         raise AssertionError(f"{name} has shape {list(got.shape)}, not {list(exact.shape)}")
     if not exact.any():
-        return [equal(name, got, exact, "nothing contributes to it")]
+        return [equal(name, got, exact, "the exact result is all zeros")]
     eps = torch.finfo(got.dtype).eps
     floor = KINK_NOISE if kinked and not quantized else FP32_NOISE
-    floor += split_k / 2  # It is a bound already, and the ratio's limit multiplies it by three.
+    floor += split_k / 2  # Already an upper bound, and the ratio's limit triples it.
     got, exact, ideal = (t.cpu().double().reshape(-1, t.shape[-1]) for t in (got, exact, ideal))
     error, noise = got - exact, ideal - exact
     variance = noise.square() + floor**2 * exact.square().mean()
     ratio = (error.square().sum() / variance.sum()).sqrt().item()
 
     if noise.norm() > exact.norm():
-        why = "this is zero but for rounding, whose order is the backend's choice"
+        why = "the exact result is about zero, so only backend-dependent rounding noise remains"
         return [Measure(f"{name}, error ratio", ratio, why, high=3 * UNQUANTIZED_RATIO)]
 
     scatter = math.exp(SIGMAS * _standard_error(variance - variance.mean()) / variance.sum() / 2)
@@ -99,9 +99,9 @@ def judge_amax(name: str, got: float, exact: Tensor, ideal: Tensor, dtype: torch
 
 
 def _standard_error(terms: Tensor) -> float:
-    """Of the difference between two such sums: the result's and the ideal one's.
+    """The standard error of the difference between two such sums (actual and ideal).
 
-    The terms have zero mean, and may move together within a row or a column.
+    The terms have zero mean, and may be correlated within a row or a column.
     """
     alone = terms.square().sum().item()
     together = (terms.sum(0).square().sum() + terms.sum(1).square().sum()).item() - alone
@@ -114,7 +114,7 @@ def _gain_error(noise: Tensor, exact: Tensor) -> float:
 
 
 def _worst_region(name: str, squared_error: Tensor, variance: Tensor) -> Measure:
-    """A corrupt tile vanishes in a norm over the whole tensor."""
+    """The worst tile, row or column: a norm over the whole tensor would hide local corruption."""
     candidates = []
     for height, width in _region_shapes(*variance.shape):
         got, expected = (

@@ -1,4 +1,4 @@
-"""What a healthy training run looks like. docs/limits.md has the calibration."""
+"""Pass criteria for a training run. docs/limits.md has the calibration."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Limits:
     loss: float
     continued: int
     gap: float
-    """Between FP8's and BF16's mean loss over the run, relative to BF16's."""
+    """The allowed relative difference between the mean FP8 and BF16 losses."""
 
 
 LIMITS = {
@@ -28,7 +28,7 @@ RECENT_STEPS = 20
 # Healthy peaks stay within a few binades of the maximum. A scale frozen at 1 leaves a weight
 # 12 binades under it.
 COLLAPSED = 2.0**-6
-# A tensor that grows overshoots its history a little at every step.
+# With delayed scaling, a growing tensor slightly exceeds its amax history at every step.
 SATURATING = 1.25
 
 
@@ -58,8 +58,8 @@ def largest_value(operand: str, recipe: Recipe) -> float:
 
 
 def judge_amaxes(amaxes: Mapping[str, Tensor]) -> list[Measure]:
-    """Only of gradients: the largest BF16 weight may be too coarse for any update to move it."""
-    why = "gradients change as a model learns, and a frozen record would vouch for a frozen scale"
+    """Checks that gradient amaxes change. A BF16 weight's amax can legitimately stay constant."""
+    why = "gradients change during training, so a constant amax means that it is not being updated"
     return [
         Measure(f"{name}, distinct amaxes", len(steps.unique()), why, low=2, best=len(steps))
         for name, steps in amaxes.items()

@@ -1,1 +1,1 @@
-"""What we run on: the device, the software stack and what they are capable of."""
+"""Detects the device, the software stack and their capabilities."""

@@ -41,7 +41,7 @@ def _no_fp8(machine: Machine) -> str | None:
 
 
 def _no_fp8_gemm(machine: Machine, on_te: bool) -> str | None:
-    """A CPU emulates FP8 GEMMs; a GPU needs the tensor cores."""
+    """A CPU emulates FP8 GEMMs; a GPU needs FP8 tensor cores."""
     if not (machine.gpu or on_te or machine.cpu_emulates_fp8):
         return f"torch {machine.torch} has no FP8 GEMM for a CPU"
     refusal = on_te and machine.te.fp8_refusal
@@ -49,7 +49,7 @@ def _no_fp8_gemm(machine: Machine, on_te: bool) -> str | None:
 
 
 def _no_recipe_kernels(recipe: str, machine: Machine) -> str | None:
-    """For a block recipe. Without them, only the `torch` target runs it, by emulation."""
+    """Why a block recipe has no kernels here. The `torch` target can still emulate it."""
     refusal = machine.te.recipe_refusals.get(recipe)
     too_old = _too_old(machine, recipe, BLOCK_RECIPES[recipe].capability)
     return too_old or (f"TE says: {refusal}" if refusal else None)

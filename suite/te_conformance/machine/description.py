@@ -15,20 +15,20 @@ class Gpu:
     exclusive: bool = False
     """Whether it is in exclusive-process mode, where no second process can open it."""
     simulated: bool = False
-    """Whether CPU memory stands in for it, as in the suite's own CI."""
+    """Whether the GPU is simulated on the CPU, as in the suite's own CI."""
 
 
 @dataclass(frozen=True)
 class TeInstall:
     version: str | None = None
-    """None unless it imports."""
+    """None if TE is missing or fails to import."""
     import_error: str | None = None
     fp8_refusal: str | None = None
     """TE's own reason for offering no FP8 on this GPU."""
     recipe_refusals: dict[str, str] = field(default_factory=dict)
     """The same for each block recipe."""
     simulated: bool = False
-    """Whether TE's Python runs over a CPU stand-in for its compiled part."""
+    """Whether TE's compiled extension is replaced by a CPU simulation."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Machine:
 
     @property
     def model(self) -> str:
-        """Names what must be the same for timings to compare: a MIG slice has fewer SMs."""
+        """The hardware key for baselines. Includes the SM count, which differs for MIG slices."""
         name = f"{self.device} {self.gpu.multiprocessors}sm" if self.gpu else f"cpu {self.cpu}"
         return "-".join(re.findall(r"[a-z0-9]+", name.lower()))
 

@@ -14,7 +14,7 @@ from te_conformance.machine.telemetry import Card
 
 
 def detect(cpu_only: bool = False) -> Machine:
-    """Everything but TE, which only its target may import."""
+    """Detects everything except TE, which only `targets.te` may import."""
     gpu, unusable = (None, None) if cpu_only else _find_gpu()
     return Machine(
         cpu=_cpu_name(),
@@ -32,8 +32,8 @@ def detect(cpu_only: bool = False) -> Machine:
 
 
 def cuda_error() -> str | None:
-    """Why no kernel runs. After a fatal error, none does for the rest of the process."""
-    # When TE raises, CUDA can keep a harmless error, which the next launch reports and clears.
+    """The error from launching a test kernel, if any. Fatal CUDA errors are sticky."""
+    # Try twice: a TE exception can leave a non-sticky error, which the next launch clears.
     return _launch_error() and _launch_error()
 
 
@@ -72,7 +72,7 @@ def _find_gpu() -> tuple[Gpu | None, str | None]:
 def _launch_a_kernel() -> None:
     """`is_available` is also true for a torch that has no kernels for this GPU."""
     x = torch.ones(1, device="cuda", requires_grad=True)
-    x.mul(2).backward()  # CUDA keeps a last error for each thread, and autograd has its own.
+    x.mul(2).backward()  # CUDA's last error is per thread, and autograd has its own thread.
     x.item()
 
 

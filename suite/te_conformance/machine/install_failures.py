@@ -1,4 +1,4 @@
-"""What the error of a broken install most likely means."""
+"""Maps installation error messages to likely causes and fixes."""
 
 import re
 
@@ -6,7 +6,7 @@ _REINSTALL = (
     "uninstall every transformer-engine package, then run "
     "`pip install --no-build-isolation 'transformer-engine[pytorch]'`"
 )
-_NOT_FOUND = r"'?:? (No such file|file not found)"  # As gcc and clang put it.
+_NOT_FOUND = r"'?:? (No such file|file not found)"  # gcc's and clang's wording.
 _LOADER = "check CUDNN_PATH, CUDA_HOME and LD_LIBRARY_PATH"
 # These libraries carry CUDA's major version in their names; cuDNN and cuRAND do not.
 _MISSING_CUDA_LIBRARY = r"lib(?:cublas|cublasLt|cudart|nvrtc)\.so\.(\d+)[.\d]*: cannot open"

@@ -1,4 +1,4 @@
-"""The GPUs that this process may use, from NVML alone: listing them starts no CUDA."""
+"""Lists the GPUs visible to this process through NVML, without initializing CUDA."""
 
 import os
 from dataclasses import dataclass
@@ -14,20 +14,20 @@ class Slot:
     """A whole GPU or a MIG slice."""
 
     uuid: str
-    """As CUDA_VISIBLE_DEVICES takes it."""
+    """In the form that CUDA_VISIBLE_DEVICES accepts."""
     pci: str
     processes: int | None
     lost: bool = False
-    """It is counted, and does not answer."""
+    """NVML counts the GPU but cannot query it, as when it has fallen off the bus."""
 
     def __str__(self) -> str:
         return f"{self.uuid} at {self.pci}"
 
 
 def visible() -> list[Slot]:
-    """As CUDA reads CUDA_VISIBLE_DEVICES, which ends at its first unknown entry.
+    """Parses CUDA_VISIBLE_DEVICES as CUDA does, stopping at the first invalid entry.
 
-    Numbers count in PCI order, as for nvidia-smi and Slurm.
+    Indices are in PCI order, as for nvidia-smi and Slurm.
     """
     ask(pynvml.nvmlInit)
     boards = [_board(index) for index in range(ask(pynvml.nvmlDeviceGetCount) or 0)]

@@ -12,14 +12,14 @@ from torch.autograd.profiler import profile
 @dataclass(frozen=True)
 class Usage:
     peak: int
-    """The most bytes in use beyond what stays. Workspaces that a first call creates stay."""
+    """Peak bytes above the final allocation, so excluding persistent workspaces."""
     kept: int
     """The bytes that stay allocated."""
 
 
 def usage(run: Callable[[], object], device: torch.device) -> Usage:
     def run_and_collect() -> None:
-        gc.freeze()  # Older garbage must not be freed on this account.
+        gc.freeze()  # Freeing older garbage would distort the measurement.
         try:
             run()
             gc.collect()
@@ -30,7 +30,7 @@ def usage(run: Callable[[], object], device: torch.device) -> Usage:
 
 
 def _on_cuda(run: Callable[[], None]) -> Usage:
-    gc.collect()  # A small GPU has no room for what earlier checks left.
+    gc.collect()  # Free tensors of earlier checks, or a small GPU runs out of memory.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()

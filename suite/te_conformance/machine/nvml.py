@@ -1,4 +1,4 @@
-"""NVML, read only. What a card or driver does not answer is None, never zero."""
+"""Read-only NVML queries. A failed or unsupported query gives None, never zero."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ def driver_version() -> str | None:
 
 
 def driver_cuda() -> str | None:
-    """The newest CUDA that the driver was made for."""
+    """The newest CUDA version that the driver supports."""
     number = ask(pynvml.nvmlSystemGetCudaDriverVersion)
     return f"{number // 1000}.{number % 1000 // 10}" if number else None
 
@@ -30,7 +30,7 @@ def sees_gpu() -> bool:
 
 
 def broken_driver() -> str | None:
-    """A driver that is loaded and does not work, as after an upgrade without a reboot."""
+    """The error of a loaded but unusable driver, as after an upgrade without a reboot."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:

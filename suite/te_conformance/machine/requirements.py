@@ -1,4 +1,4 @@
-"""What `--require` and `--target` demand: first of the machine, then of the checks that passed."""
+"""Enforces `--require` and `--target`: on the machine before a run, on its results after."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,7 +11,7 @@ from te_conformance.spec import BLOCK_RECIPES
 def refusal(
     machine: Machine, targets: Mapping[str, str | None], required: Collection[str]
 ) -> str | None:
-    """Why the run must not start. `targets` are those named, with why each is unavailable."""
+    """Why the run must not start. `targets` maps each requested one to why it is unavailable."""
     if machine.unusable_gpu:
         return (
             f"this machine has a GPU, but torch cannot use it: {machine.unusable_gpu}\n"
@@ -32,7 +32,7 @@ def refusal(
 
 
 def shown_by(target: str, markers: Collection[str], emulated: bool) -> list[str]:
-    """The target and the requirements that a check with these markers shows to work."""
+    """The target and the requirements that a passing check with these markers satisfies."""
     shown = {target, "gpu"} | ({"bf16"} & set(markers))
     if "quantized" in markers and not emulated:
         shown |= {"fp8"} | (BLOCK_RECIPES.keys() & markers)
@@ -42,7 +42,7 @@ def shown_by(target: str, markers: Collection[str], emulated: bool) -> list[str]
 def unmet(
     targets: Collection[str], required: Collection[str], passed: Sequence[Collection[str]]
 ) -> list[str]:
-    """`passed` holds `shown_by` of each check that passed. If TE is required, only its count."""
+    """`passed` has `shown_by` of each passing check. With `--require te`, only TE checks count."""
     on = {"te"} & set(required)
     wanted = {f"--target {name}": {name} for name in targets} | {
         f"--require {name}": {name, *on} for name in required if name in WHY_NOT

@@ -24,7 +24,7 @@ CLOCK_EVENTS = THROTTLING | {0x02: "application clocks", 0x04: "software power c
 
 @dataclass(frozen=True)
 class Reading:
-    """None is unknown."""
+    """One NVML sample. None means unavailable."""
 
     sm_clock_mhz: int | None = None
     temperature_c: int | None = None
@@ -50,7 +50,7 @@ class Telemetry:
         return [name for bit, name in among.items() if any(bits & bit for bits in seen)]
 
     def disturbance(self, own_processes: int = 1) -> str | None:
-        """Processes are counted, not identified: in a container NVML gives the host's PIDs."""
+        """Throttling or GPU sharing. Only counts processes: NVML gives host PIDs in a container."""
         if throttling := self.events(THROTTLING):
             return f"the GPU was throttled ({', '.join(throttling)})"
         others = max(self.known("processes"), default=0) - own_processes
@@ -68,14 +68,14 @@ class Telemetry:
 
 
 class Card:
-    """Found by UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES."""
+    """NVML queries for one GPU. Uses the UUID, as NVML's indices ignore CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, uuid: str) -> None:
         ask(pynvml.nvmlInit)
         whole = ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
         mig = None if whole else ask(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}")
         self.board = ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, mig) if mig else whole
-        # The processes of a partitioned board include those of other slices.
+        # With MIG, the parent GPU's process list includes other slices.
         mode = ask(pynvml.nvmlDeviceGetMigMode, whole) if whole else None
         self.ours = None if mode and mode[0] else whole or mig
 
@@ -107,7 +107,7 @@ class Card:
             power_w=None if power is None else power / 1000,
             power_limit_w=None if limit is None else limit / 1000,
             clock_events=events,
-            processes=len(processes) if processes else None,  # An empty list hides even this one.
+            processes=len(processes) if processes else None,  # Empty means PIDs are hidden.
         )
 
 

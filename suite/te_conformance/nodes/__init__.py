@@ -1,1 +1,1 @@
-"""Every GPU of a node, and every node of a cluster. It loads without torch."""
+"""Multi-GPU runs, node health checks and fleet analysis. Imports without torch."""

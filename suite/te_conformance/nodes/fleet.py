@@ -1,4 +1,4 @@
-"""Finds the odd ones among many reports."""
+"""Finds failed, slow and outlier GPUs among many reports."""
 
 import math
 import os
@@ -17,8 +17,8 @@ from te_conformance.store import results
 from te_conformance.store.files import MAX_BYTES, BadFile
 
 FEWEST_PEERS = 3
-# Among 10,000 healthy cards the slowest lies four deviations out. The floors keep a very even
-# fleet from naming a card for a difference that nobody would drain it for.
+# The slowest of 10,000 healthy GPUs is about four standard deviations out. The floors keep a very
+# uniform fleet from flagging differences too small to drain a node for.
 DEVIATIONS = 6.0
 OVERALL_FLOOR, SINGLE_FLOOR = 0.05, 0.15
 
@@ -156,9 +156,10 @@ def _other_software(cards: Sequence[GpuSummary]) -> Iterator[Finding]:
     for usual, _ in Counter(software for _, software in nodes).most_common(1):
         for node, software in nodes:
             if software != usual:
-                has = ", ".join(sorted({*software} - {*usual})) or "less"
-                most = ", ".join(sorted({*usual} - {*software})) or "no such thing"
-                yield Finding("software", node, "", f"has {has}; most have {most}")
+                has = ", ".join(sorted({*software} - {*usual})) or "a package missing"
+                most = ", ".join(sorted({*usual} - {*software}))
+                others = f"most nodes have {most}" if most else "most nodes do not"
+                yield Finding("software", node, "", f"has {has}; {others}")
 
 
 def _other_bits(peers: list[GpuSummary]) -> Iterator[Finding]:
@@ -174,7 +175,7 @@ def _other_bits(peers: list[GpuSummary]) -> Iterator[Finding]:
         ]
         if odd:
             yield card.finding(
-                "bits", f"{len(odd)} result(s) differ from its peers', first {odd[0]}"
+                "bits", f"{len(odd)} result(s) differ from identical GPUs, first {odd[0]}"
             )
 
 
@@ -199,9 +200,11 @@ def _slow(peers: list[GpuSummary]) -> Iterator[Finding]:
     for card, value in overall:
         key, worst = max(excess(card).items(), key=lambda pair: pair[1] - usual[pair[0]][1])
         if value > limit:
-            yield card.finding("slow", f"{math.expm1(value):.0%} slower than its model's median")
+            yield card.finding(
+                "slow", f"{math.expm1(value):.0%} slower than the median of this model"
+            )
         elif worst > usual[key][1]:
-            yield card.finding("slow", f"{math.expm1(worst):.0%} slower than its model's at {key}")
+            yield card.finding("slow", f"{math.expm1(worst):.0%} slower than the median on {key}")
 
 
 def _centre_and_limit(values: list[float], floor: float) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""The hardware checks on every GPU, in the time that a scheduler gives a health check."""
+"""Runs the hardware checks on every GPU, within a scheduler's health-check timeout."""
 
 import re
 import tempfile
@@ -14,7 +14,7 @@ from te_conformance.nodes.launch import last_words, run_on_each
 from te_conformance.store import report_folder, results
 from te_conformance.store.files import BadFile
 
-SECONDS = 42.0  # With start and clean-up, under 45. Slurm kills a health check at 60.
+SECONDS = 42.0  # Under 45 s with startup and cleanup. Slurm kills health checks at 60 s.
 NVML_SECONDS = 8.0
 # A hardware check takes a second or two, so one that takes a third of all the time has hung.
 DEADLINE_SHARE = 1 / 3
@@ -40,7 +40,7 @@ class Finding:
 
 
 def check(expected_gpus: int, seconds: float, report: Path | None) -> list[Finding]:
-    """What is wrong, worst first. If nothing is, one finding that says so."""
+    """Findings, worst first, or a single HEALTHY finding."""
     until, answers = time.monotonic() + seconds, []
     asking = threading.Thread(
         target=lambda: answers.append((nvml.broken_driver(), inventory.visible())), daemon=True

@@ -16,7 +16,7 @@ NEIGHBOURS = "TE_CONFORMANCE_NEIGHBOURS"
 def run_on_each(
     folders: Mapping[str | None, Path], args: Sequence[str], until: float | None = None
 ) -> dict[str | None, int | None]:
-    """`folders` are by UUID, None being the CPU. A status is None if that run was out of time."""
+    """`folders` is keyed by GPU UUID (None: the CPU). A status of None means a timeout."""
     children: dict[str | None, processes.Child] = {}
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
@@ -30,7 +30,7 @@ def run_on_each(
 
 
 def _start(uuid: str | None, folder: Path, args: Sequence[str], count: int) -> processes.Child:
-    report_folder.claim(folder).release()  # Before its log is replaced.
+    report_folder.claim(folder).release()  # Take the lock before overwriting the log.
     threads = os.getenv("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // count)))
     environment = {"OMP_NUM_THREADS": threads, NEIGHBOURS: str(count - 1)}
     if uuid:
@@ -41,6 +41,6 @@ def _start(uuid: str | None, folder: Path, args: Sequence[str], count: int) -> p
 
 
 def last_words(folder: Path) -> str:
-    """Why a run left no results."""
+    """The first error line in a run's log, or else its last line."""
     lines = (folder / LOG).read_text(errors="replace").strip().splitlines() or ["no output"]
     return next((line for line in lines if line.startswith("ERROR")), lines[-1].strip("= "))

@@ -1,4 +1,4 @@
-"""What is right, in float64 on the CPU.
+"""Reference implementations, in float64 on the CPU.
 
-Nothing here may share a formula with a target: a shared mistake would pass unseen.
+They must share no code with a target: a shared bug would go undetected.
 """

@@ -1,4 +1,4 @@
-"""How FP8 tensor cores add.
+"""A bit-exact model of FP8 tensor core accumulation.
 
 The model and its parameters are those of Khattak and Mikaitis (arXiv:2512.07004) and of Xie et al.
 (arXiv:2511.10909). Products are exact. A block of them and the running sum are aligned to their
@@ -18,7 +18,7 @@ class Accumulator:
     block: int
     """Products that one instruction adds at once."""
     fraction_bits: int
-    """Bits that survive below the largest exponent of a block."""
+    """Fraction bits kept after aligning to a block's largest exponent."""
     result_bits: int
     promotion: int | None
     """Without fast accumulation, the sum moves to FP32 after this many products."""
@@ -30,7 +30,7 @@ class Accumulator:
         start: Tensor | None = None,
         formats: tuple[Fp8Format, Fp8Format] = (E4M3, E4M3),
     ) -> Tensor:
-        """One unpromoted chain along the last axis of FP8 values; the other axes broadcast."""
+        """Dot product of FP8 values over the last axis, without promotion. Other axes broadcast."""
         a, b = a.double(), b.double()
         total = torch.zeros((), dtype=torch.float64) if start is None else start.double()
         blocks = (
@@ -57,7 +57,7 @@ class Accumulator:
         return result
 
     def chain(self, k: int, fast: bool) -> int:
-        """How many products are added before the sum is safe in FP32."""
+        """How many products are accumulated before promotion to FP32."""
         return k if fast or self.promotion is None else min(k, self.promotion)
 
 

@@ -19,11 +19,11 @@ TF32_MANTISSA_BITS = 10
 
 class Exact:
     def store(self, x: Tensor) -> Tensor:
-        """A tensor that is written to memory, as its gradient will be."""
+        """Marks where a tensor, and later its gradient, is rounded to the storage dtype."""
         return x
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """A product that no recipe quantizes."""
+        """A matmul that FP8 recipes leave unquantized."""
         return a @ b
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Exact:
 class Ideal(Exact):
     """Rounds wherever the precision allows it, and is exact in between.
 
-    Delayed scaling is taken at rest, as after several steps on the same batch.
+    Delayed scaling is modelled in its steady state, as after several steps on the same batch.
     """
 
     def __init__(self, precision: Precision) -> None:
@@ -52,7 +52,7 @@ class Ideal(Exact):
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         if self.precision.dtype != torch.float32:
             return a @ b
-        # TE's FP32 GEMMs are always TF32. Truncation is the worst that this can mean.
+        # TE's FP32 GEMMs always use TF32. Assume truncation, the worst case.
         return _product(a, b, _tf32, _tf32, _tf32)
 
     def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class Ideal(Exact):
         return scaling.quantize(x[rows], format, scale)
 
     def quantize_columns(self, operand: Operand, x: Tensor, columns: Rows = ALL) -> Tensor:
-        """The transposed copy. Blocks run along the summed axis, so it is quantized anew."""
+        """The column-wise copy. Blocks run along the reduction axis, so it is requantized."""
         assert self.precision.recipe is not None
         return self.quantize(operand, blocks.transposed(x, self.precision.recipe, operand), columns)
 
@@ -108,7 +108,7 @@ def _product(a: Tensor, b: Tensor, of_a: Rounding, of_b: Rounding, of_gradient: 
 
 
 class _Round(torch.autograd.Function):
-    """Rounds a value one way and its gradient another."""
+    """Applies one rounding in the forward pass and another to the gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, of_value: Rounding, of_gradient: Rounding) -> Tensor:

@@ -24,7 +24,7 @@ class Blocks:
     """The elements before they are rounded."""
     elements: Tensor
     scales: Tensor
-    """For each element, the factor that restores its magnitude."""
+    """The dequantization scale of each element."""
 
     @property
     def values(self) -> Tensor:
@@ -49,7 +49,7 @@ def quantize(
 
 
 def transposed(x: Tensor, recipe: Recipe, operand: Operand) -> Tensor:
-    """What the column-wise copy is a cast of."""
+    """The matrix that is quantized to give the column-wise copy."""
     return hadamard(x.T).bfloat16() if is_mixed(recipe, operand) else x.T
 
 
@@ -59,7 +59,7 @@ def is_mixed(recipe: Recipe, operand: Operand) -> bool:
 
 
 def hadamard(x: Tensor) -> Tensor:
-    """Mixes each 16 values orthogonally, so that it cancels between the operands of a GEMM."""
+    """Transforms blocks of 16. It is orthogonal, so it cancels between a GEMM's two operands."""
     rows = [
         [sign * (-1) ** (i & j).bit_count() / 4 for j in range(16)]
         for i, sign in enumerate(HADAMARD_SIGNS)
@@ -91,7 +91,7 @@ def _block_scaling(x: Tensor, largest: Tensor, *_: object) -> Blocks:
 
 
 def _mxfp8(x: Tensor, largest: Tensor, *_: object) -> Blocks:
-    """The same idea in a byte. Unlike the OCP rule it rounds up, so that nothing clips."""
+    """E8M0 scales. Unlike the OCP MX rule, TE rounds the scale up, so that nothing clips."""
     needed = _fp32(largest * fp32(1 / E4M3.max))
     below = power_of_two_below(needed)
     scales = torch.where(below < needed, 2 * below, below).clamp(2.0**-127, 2.0**127)

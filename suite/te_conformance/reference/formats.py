@@ -13,7 +13,7 @@ from te_conformance.spec import Format
 class Fp8Format:
     mantissa_bits: int
     min_exponent: int
-    """Of the smallest normal number."""
+    """The exponent of the smallest normal number."""
     max: float
     has_infinity: bool
 

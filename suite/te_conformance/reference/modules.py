@@ -1,4 +1,4 @@
-"""Each module as its formula. Autograd supplies the gradients."""
+"""Reference formulas of the modules. Autograd supplies the gradients."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -90,7 +90,7 @@ class Formulas:
 
     def group(self, index: int, rows: Tensor) -> Tensor:
         own = {name: self.weights.get(f"{name}{index}") for name in ("weight", "bias")}
-        arithmetic = self.arithmetic if len(rows) else Exact()  # Nothing has no amax.
+        arithmetic = self.arithmetic if len(rows) else Exact()  # An empty group has no amax.
         return Formulas({k: w for k, w in own.items() if w is not None}, arithmetic).linear(
             "", rows
         )

@@ -21,7 +21,7 @@ def amax(x: Tensor) -> float:
 
 
 def scale_for(amax: float, format: Fp8Format, margin: int = 0, previous: float = 1.0) -> float:
-    """Maps `amax` to the format's maximum, less `margin` binades. 0, Inf and NaN say nothing."""
+    """Maps `amax` to the format's maximum / 2^margin. An amax of 0, Inf or NaN keeps `previous`."""
     if amax == 0 or not math.isfinite(amax):
         return previous
     return fp32(min(math.ldexp(format.max, -margin) / amax, FP32_MAX))
@@ -33,7 +33,7 @@ def cast(x: Tensor, format: Fp8Format, scale: float) -> Tensor:
 
 
 def quantize(x: Tensor, format: Fp8Format, scale: float) -> Tensor:
-    """What a GEMM sees of `x`."""
+    """Quantizes and dequantizes `x`, giving the values that a GEMM multiplies."""
     return cast(x, format, scale) * fp32(1 / scale)
 
 
@@ -46,7 +46,7 @@ class DelayedScale:
         self.amaxes = deque([0.0] * length, maxlen=length)
 
     def observe(self, amax: float, keep_zero: bool = False) -> None:
-        """Ends a step. TE's fused update passes over a zero amax; its Python update keeps it."""
+        """Ends a step. TE's fused update skips a zero amax; its Python update records it."""
         if amax == 0 and not keep_zero:
             return
         self.amaxes.append(amax)

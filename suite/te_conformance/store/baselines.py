@@ -15,7 +15,7 @@ from te_conformance.store.files import BadFile, Strict
 SITE_FOLDER = Path("baselines")
 KEPT_RUNS = 10
 KEPT_SAMPLES = 30
-# Where a timing's stack names the release of this suite.
+# The key of this suite's version in a timing's `stack`.
 SUITE = "te-conformance"
 
 
@@ -26,7 +26,7 @@ class Run(Strict):
     host_ms: PositiveFloat | None
     samples_ms: Annotated[list[PositiveFloat], Field(min_length=3)]
     card: str | None
-    """Tells cards of one model apart."""
+    """Distinguishes individual GPUs of the same model."""
 
     @classmethod
     def of(cls, seconds: list[float], host: float | None, card: str | None) -> "Run":
@@ -77,7 +77,7 @@ class Baseline(Strict):
 
 
 def folders(site: Path | None) -> list[Path]:
-    """In the order in which they are searched."""
+    """The baseline folders, in search order."""
     return list(dict.fromkeys([(site or SITE_FOLDER).resolve(), SHIPPED_BASELINES]))
 
 
@@ -112,7 +112,7 @@ def save(path: Path, device: str, measured: Mapping[str, Entry], extend: bool) -
 
 
 def changes(old: Conditions, new: Conditions) -> list[str]:
-    """The suite's own release is none: where it changes a workload, it raises its version."""
+    """Ignores the suite's own version: a changed workload has a new workload version instead."""
     before, after = old.facts, new.facts
     return [
         f"{name} {before.get(name)} -> {after.get(name)}"

@@ -1,4 +1,4 @@
-"""Known faults: which checks they fail, in which releases, and why."""
+"""The known-issues file: which checks are expected to fail, in which releases, and why."""
 
 import re
 from collections.abc import Mapping
@@ -27,9 +27,9 @@ class Issue(Strict):
     capability: Versions | None = None
     """The GPU's compute capability."""
     symptom: str = ""
-    """Text that the failure must contain: any other failure of the check is still one."""
+    """Text that the failure message must contain. Other failures are still reported."""
     in_kernels: bool = False
-    """Whether it lies in TE's compiled part, which a simulated run does not have."""
+    """Whether the bug is in TE's compiled code, which a simulated run does not use."""
     fatal: bool = False
     """Whether it kills the process or its CUDA context, so that the check must not run."""
     seen_on_gpu: bool = False
@@ -55,7 +55,7 @@ class KnownIssues(Strict):
 
 
 def _matches(pattern: str, name: str) -> bool:
-    """Brackets are plain text. Without them, a pattern names a check with all its parameters."""
+    """Glob match with literal brackets. A pattern without brackets matches all parameters."""
     glob = re.sub(r"[?[]", r"[\g<0>]", pattern)
     return fnmatchcase(name, glob) or fnmatchcase(name.partition("[")[0], glob)
 

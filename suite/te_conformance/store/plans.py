@@ -12,7 +12,7 @@ PrecisionName = Literal["fp8_current", "fp8_delayed", "bf16", "fp16", "fp32"]
 
 
 class Budget(Strict):
-    """How far the loss or the output may lie from its value with FP32 layers, as a share of it."""
+    """The allowed relative error of the loss or output, against the model with FP32 layers."""
 
     on: Literal["loss", "output"] = "loss"
     limit: Annotated[float, Field(gt=0, strict=True)] = 0.01

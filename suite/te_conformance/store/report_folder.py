@@ -1,4 +1,4 @@
-"""A report folder belongs to one run at a time, and never keeps an earlier run's result."""
+"""Locks a report folder for one run, and removes stale reports from it."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _RUNS_NOTHING = ("-h", "--help", "--version", "--co", "--collect-only", "--marke
 
 
 def claim(folder: Path) -> BaseFileLock:
-    """Locks the folder and removes its report. The lock ends with this process at the latest."""
+    """Locks the folder and removes its report. The lock is released when the process exits."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock", mode=0o666)
     try:
@@ -25,14 +25,14 @@ def claim(folder: Path) -> BaseFileLock:
 
 
 def discard(folder: Path) -> None:
-    """Leaves a folder alone that is missing, read-only or in use."""
+    """Removes the folder's report, unless the folder is missing, read-only or in use."""
     if folder.is_dir():
         with suppress(OSError):
             claim(folder).release()
 
 
 def discard_named_in(args: Sequence[str]) -> None:
-    """Runs before pytest parses `args`, since it may refuse them."""
+    """Removes the `--report` folder's old report before pytest can reject `args` and exit."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--report", type=Path, nargs="?")
     folder = parser.parse_known_args(args)[0].report

@@ -44,7 +44,7 @@ class Training(Strict):
 
 
 class Evidence(Strict):
-    """What a check leaves beside its measures."""
+    """Data that a check records besides its measures."""
 
     notes: list[str] = Field(default_factory=list)
     training: list[Training] = Field(default_factory=list)
@@ -118,7 +118,7 @@ def now() -> datetime:
 
 
 class Writer:
-    """Appends checks in place: one system call adds a check and replaces the ending."""
+    """Appends checks in place: a single write adds a check and replaces the JSON trailer."""
 
     def __init__(self, folder: Path, setting: Setting) -> None:
         self.file = os.open(folder / FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)

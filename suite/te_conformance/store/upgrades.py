@@ -1,7 +1,7 @@
-"""What each release of the suite moved, retired or added, so that an upgrade fails nobody's run.
+"""Checks and workloads that each release moved, retired or added, so upgrades do not fail runs.
 
-Each table maps a pattern to the release that made the change. Only `*` is special in a pattern.
-A workload whose `version` was raised needs no line: its baseline entry says that it is older.
+Each table maps a pattern to the release that made the change. Only `*` is special in a pattern. A
+workload whose `version` was raised needs no entry: its baseline records the older version.
 """
 
 import re
@@ -27,12 +27,12 @@ RETIRED_CHECKS: dict[str, str] = {}
 ADDED_WORKLOADS: dict[str, str] = {}
 RETIRED_WORKLOADS: dict[str, str] = {}
 
-# The only release whose baselines do not name it.
+# The only release that did not record its version in baselines.
 FIRST_RELEASE = "0.1.0"
 
 
 def why_absent(check: str, before: Setting, after: Setting, level: str) -> str | None:
-    """What the upgrade between two runs did to a check, if a run at `level` now lacks it."""
+    """Explains a check missing at `level`, if an upgrade between the two runs removed it."""
     if release := _changed(RETIRED_CHECKS, check, before.suite, after.suite):
         return f"retired in te-conformance {release}"
     release = _changed(MOVED_TO_FULL, check, before.suite, after.suite)
@@ -45,7 +45,7 @@ def is_newer(key: str, version: int, baseline: Mapping[str, Entry]) -> bool:
     """Whether the release that saved the baseline did not have this version of the workload."""
     if key in baseline:
         return baseline[key].workload_version < version
-    # Any old entry will do: saving a few timings again does not bring the rest up to date.
+    # One old entry is enough: re-saving some timings does not update the others.
     return any(_changed(ADDED_WORKLOADS, key, _saved_by(entry)) for entry in baseline.values())
 
 
@@ -61,7 +61,7 @@ def _changed(table: Mapping[str, str], key: str, old: str, new: str = __version_
     """The release after `old`, and up to `new`, that the table gives for `key`."""
     try:
         after, until = Version(old), Version(new)
-    except InvalidVersion:  # No release of ours wrote that file.
+    except InvalidVersion:  # Not written by a released version.
         return None
     for pattern, release in table.items():
         matches = re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), key)

@@ -1,1 +1,1 @@
-"""What is under test, behind the one protocol in `base`."""
+"""The implementations under test, behind the protocols in `base`."""

@@ -1,4 +1,4 @@
-"""The `torchao` target: somebody else's FP8 linear, so the checks pass code that is not ours."""
+"""The `torchao` target: a third-party FP8 linear, as an independent test of the checks."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ def import_problem() -> str | None:
     logging.disable(logging.WARNING)  # It logs each optional kernel that it cannot load.
     try:
         import_module("torchao.float8")
-    except Exception as error:  # It fails in many ways beside a torch that it was not made for.
+    except Exception as error:  # An incompatible torch causes many exception types.
         return f"torchao does not import: {type(error).__name__}: {error}"
     finally:
         logging.disable(before)
@@ -64,7 +64,7 @@ class TorchaoTarget:
 
 
 class _Linear(nn.Linear):
-    """torchao swaps modules for good, so each recipe gets a twin that shares the parameters."""
+    """torchao converts modules permanently, so each recipe gets a copy sharing the parameters."""
 
     def __init__(self, target: TorchaoTarget, spec: Linear, dtype: torch.dtype) -> None:
         super().__init__(spec.width, spec.out, spec.bias != "off", target.device, dtype)

@@ -1,4 +1,4 @@
-"""The protocol that every target implements, and the small ones that only some do."""
+"""The protocol that every target implements, and protocols for optional features."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -16,10 +16,10 @@ class Cast:
     """An FP8 tensor as the target stored it."""
 
     copies: tuple[Tensor, ...]
-    """The uint8 codes of each stored copy, a transposed one turned back."""
+    """The uint8 codes of each stored copy, all in the input's orientation."""
     scale_inv: Tensor
     amax: Tensor | None
-    """What a cast with a given scale recorded for the next step."""
+    """The amax recorded for the next step, if the cast was given a scale."""
 
 
 class BlockCast(NamedTuple):
@@ -27,7 +27,7 @@ class BlockCast(NamedTuple):
 
     elements: Tensor
     scales: Tensor
-    """For each element, the float64 factor that restores its magnitude."""
+    """The float64 dequantization scale of each element."""
 
 
 class Unavailable(Exception):
@@ -36,7 +36,7 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class ScalingState:
-    """Delayed scaling of one operand. Row 0 of the history collects, the last row is the newest."""
+    """One operand's delayed scaling. `history[0]` is the step in progress, `[-1]` the last one."""
 
     scale: Tensor
     history: Tensor
@@ -46,12 +46,12 @@ class Target(Protocol):
     name: str
     device: torch.device
     modules: frozenset[type]
-    """The kinds of spec that it builds."""
+    """The spec types that it can build."""
     recipes: frozenset[str]
     emulated: frozenset[str]
-    """Recipes that it computes without a kernel of their own."""
+    """Recipes that it emulates for lack of a native kernel."""
     rolls_zero_amax: bool
-    """Whether delayed scaling enters an amax of zero into the history."""
+    """Whether delayed scaling records a zero amax in the history."""
 
     def build(
         self, spec: ModuleSpec, weights: Mapping[str, Tensor], stored_as: Recipe | None = None
@@ -68,7 +68,7 @@ class Target(Protocol):
         """Loads what `module.state_dict()` gave."""
 
     def reset(self) -> None:
-        """Forgets global FP8 state. Modules built before must not be used again."""
+        """Resets global FP8 state. Modules built earlier must not be used again."""
 
 
 @runtime_checkable
@@ -87,7 +87,7 @@ class Gemms(Target, Protocol):
 
 @runtime_checkable
 class Fp8Weights(Target, Protocol):
-    """Its `build` honours `stored_as`."""
+    """A target whose `build` supports `stored_as`."""
 
     def weight_bytes(self, module: nn.Module) -> int:
         """The memory that the parameters really occupy."""
@@ -113,7 +113,7 @@ class SwizzledCasts(Target, Protocol):
     def cast_swizzled(
         self, x: Tensor, recipe: Recipe, operand: Operand
     ) -> tuple[BlockCast, BlockCast]:
-        """Like `cast_blocks`, through the kernels that store scales as cuBLAS reads them."""
+        """Like `cast_blocks`, but with the kernels that write swizzled scales for cuBLAS."""
 
 
 class Recompute(Target, Protocol):

@@ -1,1 +1,1 @@
-"""What the targets are given to do: seeded tensors, a GPT and its task."""
+"""Workloads that run on the targets: seeded module inputs, a GPT and its training task."""

@@ -1,4 +1,4 @@
-"""Runs a module on a target, and judges it with the sharpest test that is sound."""
+"""Runs a module on a target and compares it with the reference, as strictly as is valid."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,7 +11,7 @@ from te_conformance.targets.base import Target
 from te_conformance.workloads import linear_gemms, problems
 from te_conformance.workloads.problems import Data
 
-# A problem keeps its references, and the targets run a case one after the other.
+# All targets run a case in a row, so one cached problem lets them share its references.
 draw = lru_cache(maxsize=1)(problems.draw)
 
 # No kernel for training sizes has a tile under 16 x 16.

@@ -12,7 +12,7 @@ from te_conformance.targets.base import Target
 from te_conformance.workloads.sequences import VOCABULARY
 
 WEIGHT_STD = 0.023  # TE's default.
-ROW_MULTIPLE = 16  # FP8 GEMMs refuse other token counts.
+ROW_MULTIPLE = 16  # FP8 GEMMs need the token count to be a multiple of this.
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def judge_each_element(
 def judge_statistically(
     problem: Problem, got: Results, precision: Precision, stride: int
 ) -> list[Measure]:
-    """For a recipe that rounds at random, so that the operands are not known."""
+    """For recipes with stochastic rounding, whose quantized operands cannot be reproduced."""
     unquantized = _products(problem, precision.unquantized, stride)
     measures = _judge_bias_gradient(problem, got)
     for name, ideal in _products(problem, precision, stride).items():
@@ -65,7 +65,7 @@ def _products(problem: Problem, precision: Precision, stride: int) -> dict[str, 
 
 
 def _sample(size: int, stride: int) -> Tensor:
-    """The place within a tile moves from tile to tile, so that every lane gets its turn."""
+    """One index per tile, at a varying offset so that every position in a tile is covered."""
     tile = torch.arange(size // stride)
     return tile * stride + (tile + tile // stride) % stride
 

@@ -1,4 +1,4 @@
-"""What each rank does for the distributed checks."""
+"""The per-rank functions of the distributed checks."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ STEPS = 4
 
 
 def batches(rank: int) -> range:
-    """Each rank has its own, and the largest values move from rank to rank."""
+    """This rank's batch indices. The largest amax moves from rank to rank."""
     return range(rank, WORLD * STEPS, WORLD)
 
 
@@ -42,7 +42,7 @@ def gradients(target: Target, rank: int, precision: Precision, seed: int, ddp: b
 
 
 def resume(target: Target, rank: int, precision: Precision, seed: int, interrupt: bool) -> Trace:
-    """Weights stay alike on all ranks, which all load what rank 0 saved."""
+    """Data-parallel training; with `interrupt`, all ranks resume from rank 0's checkpoint."""
     new_stack = StackBuilder(target, precision, seed)
     stack = new_stack()
     for index in batches(rank)[:2]:

@@ -1,4 +1,4 @@
-"""Finds out how a device adds, from dot products of two or three terms."""
+"""Measures the FP8 GEMM accumulator's width and rounding with two- and three-term dot products."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -20,12 +20,12 @@ MOST_BITS = 36
 @dataclass(frozen=True)
 class Adder:
     bits: int
-    """How far below the largest term a small one still counts."""
+    """Accumulator width: the fraction bits kept below the largest term."""
     block: int
     """How many terms are added at once."""
     rounding: str
     promotion: int | None
-    """After how many terms the sum moves to FP32. None if it never does, or is as good as FP32."""
+    """The interval of promotion to FP32. None without promotion, or at FP32 precision already."""
     fast_promotion: int | None
 
     @classmethod
@@ -37,7 +37,7 @@ class Adder:
             return f"every {interval}" if interval else "not seen"
 
         return (
-            f"keeps {self.bits} bits, adds {self.block} at once, rounds {self.rounding}, "
+            f"{self.bits} fraction bits, block size {self.block}, rounds {self.rounding}, "
             f"promotion {every(self.promotion)} (fast: {every(self.fast_promotion)})"
         )
 
@@ -58,19 +58,19 @@ def probe(gemm: Gemm) -> Adder:
         sums = _sums(gemm, [terms(n) for n in tried], fast)
         return next((n for n, total in zip(tried, sums, strict=True) if holds(total)), None)
 
-    # A small term between two that cancel is lost once it falls below the grid.
+    # Width: a small term between two that cancel is lost when it is below the last kept bit.
     lost = first(
         range(1, MOST_BITS + 1), lambda n: {0: BIG, 1: BIG / 2**n, 2: -BIG}, lambda s: s == 0
     )
     bits = (lost or MOST_BITS + 1) - 1
-    # After they have cancelled, it survives only in a later block.
+    # Block size: after the cancellation, a tiny term survives only in a later block.
     tiny = BIG / 2 ** min(bits + 2, MOST_BITS)
     block = first(range(2, 129), lambda n: {0: BIG, 1: -BIG, n: tiny}, lambda s: s != 0) or K
-    # Three quarters of the result's last place either round up or vanish.
+    # Rounding mode: 0.75 ULP either rounds up or is truncated.
     [rounded] = _sums(gemm, [{0: BIG, min(block, K - 1): 0.75 * BIG / 2 ** min(bits, 23)}], False)
 
     def promotion(fast: bool) -> int | None:
-        """Beside a large sum, a term too small for the accumulator survives only in a new chain."""
+        """Added to a large sum, a tiny term survives only after a promotion restarts the chain."""
         if bits + 2 > 23:
             return None
         return first(range(16, K, 16), lambda n: {0: BIG, n: tiny}, lambda s: s > BIG, fast)

@@ -34,14 +34,14 @@ Results = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Data:
-    """The character of the tensors. All are Gaussian: same-signed operands defeat tensor cores."""
+    """Magnitudes of the tensors. All are Gaussian: same-signed operands accumulate large errors."""
 
     input: float = 1.0
     weight: float = 1.0
     gradient: float = 1.0
     bias: float = 0.25
     offset: float = 0.0
-    """Added to the input, in units of its spread."""
+    """Added to the input, in standard deviations."""
     outlier: float = 1.0
     """Multiplies every 16th channel of the input."""
     blocks: bool = False
@@ -89,13 +89,13 @@ class Problem:
         if module is None:
             module = target.build(self.spec, self.weights)
         if recipe and recipe.scaling == "delayed":
-            # A GEMM sees sound operands only after the scales upstream of it are right.
+            # Scales converge one GEMM per step, since each depends on those upstream.
             for _ in range(1 if isinstance(self.spec, Linear) else WARMUP_STEPS):
                 self.run_on_device(target, module, recipe)
         return self.run(target, module, recipe)
 
     def judge(self, got: Results, precision: Precision) -> list[Measure]:
-        """Against the exact and the ideal result, which are computed once for all targets."""
+        """Compares with the exact and ideal results, which are cached for all targets."""
         return judge_module(self.spec, precision, got, self.exact, self.ideal(precision))
 
     @cached_property
@@ -106,7 +106,7 @@ class Problem:
         return self.once("ideal", precision, lambda: self.solve(Ideal(precision)))
 
     def once(self, name: str, precision: Precision, compute: Callable[[], T]) -> T:
-        """Keeps the latest reference of that name. Settled delayed scaling is current scaling."""
+        """Caches one reference per name. Steady-state delayed scaling equals current scaling."""
         if precision.recipe and precision.recipe.scaling == "delayed":
             precision = replace(precision, recipe=replace(precision.recipe, scaling="current"))
         if name not in self._kept or self._kept[name][0] != precision:
@@ -114,13 +114,13 @@ class Problem:
         return self._kept[name][1]
 
     def solve(self, arithmetic: Exact) -> Results:
-        """The same step in the reference."""
+        """Computes the step with the reference implementation."""
         formulas, y = self._forward(arithmetic)
         y.backward(self.dy.double().contiguous())
         return self._results(y, formulas.weights, arithmetic.store)
 
     def gemm_operands(self, arithmetic: Exact) -> dict[str, Tensor]:
-        """What the reference hands to each cast, by the names of the delayed scales."""
+        """The reference's GEMM operands before quantization, keyed like the delayed scales."""
         formulas, y = self._forward(arithmetic)
         products = [product for _, _, product in formulas.gemms.values()]
         gradients = torch.autograd.grad(y, products, self.dy.double().contiguous())
@@ -139,7 +139,7 @@ class Problem:
     def _results(
         self, y: Tensor, leaves: Mapping[str, Tensor], keep: Callable[[Tensor], Tensor]
     ) -> Results:
-        # What a layer writes at a padded position is up to the attention backend.
+        # Outputs at padded positions depend on the attention backend.
         results = {"output": _blank(keep(y.detach()), self.spec, self.padding)}
         for name, leaf in leaves.items():
             if leaf.grad is None:

@@ -33,7 +33,7 @@ class RankFailure(AssertionError):
 
 
 class Ranks:
-    """Starts its processes when first needed, and ends them all as soon as one fails."""
+    """Starts the rank processes lazily, and kills them all as soon as one fails."""
 
     def __init__(self, device: str, imports: Sequence[str] = (), first_gpu: int = 0) -> None:
         self.device, self.imports, self.first_gpu = device, imports, first_gpu

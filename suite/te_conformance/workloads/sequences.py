@@ -9,11 +9,11 @@ VOCABULARY = 96
 STRIDES = 6
 
 LOSS_WITHOUT_ATTENTION = math.log(STRIDES)
-"""One token tells nothing of the stride."""
+"""The best loss without attention: a single token does not reveal the stride."""
 
 
 def loss_floor(length: int) -> float:
-    """The first stride cannot be known, so a lower mean loss has seen the future."""
+    """The first stride is unpredictable, so a lower mean loss means that future tokens leak."""
     return math.log(STRIDES) / length
 
 

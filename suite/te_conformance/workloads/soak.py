@@ -1,4 +1,4 @@
-"""Sustained FP8 GEMMs whose answers are known to the bit."""
+"""A stress test: sustained FP8 GEMMs, checked bit for bit against known results."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,14 +12,14 @@ from torch import Tensor
 from te_conformance.spec import Format
 from te_conformance.targets.base import Gemms
 
-# On a GPU, 1024 tiles fill every SM, and a long K makes checking cheap beside computing.
+# On a GPU, 1024 tiles fill every SM, and a long K keeps verification relatively cheap.
 SHAPES = {"cuda": (4096, 32768), "cpu": (256, 2048)}
 CALLS_PER_ROUND = 8
 NEW_OPERANDS_EVERY_SECONDS = 10
 
-# Significands are whole numbers that use every mantissa bit, and a row shares its exponent.
-# Then 128 products of random sign stay far within the accumulator's 14 bits, and all of K within
-# FP32's 24, so no order of adding rounds anything.
+# Significands are integers that use every mantissa bit, and a row shares its exponent. The sum of
+# 128 products of random sign then fits the accumulator's 14 bits, and the sum over K fits FP32's
+# 24, so the result is exact in any summation order.
 _SIGNIFICANDS: dict[Format, tuple[int, int]] = {"E4M3": (8, 16), "E5M2": (4, 8)}
 _EXPONENTS: dict[Format, tuple[int, int]] = {"E4M3": (-9, 5), "E5M2": (-16, 13)}
 
@@ -95,7 +95,7 @@ def _round(calls: list[KnownProduct], result: Soak, started: float, device: torc
     begin = _now(device)
     outputs = [known.gemm() for known in calls]
     computed = _now(device)
-    # Two results at a time, as bits: a flipped sign of zero counts too.
+    # Compare raw bits, two elements per int64, so that a flipped sign of zero is caught too.
     pairs = list(zip(outputs, calls, strict=True))
     wrong = [
         (out.view(torch.int64) != known.answer.view(torch.int64)).any() for out, known in pairs
@@ -135,5 +135,5 @@ def _known_products(
 
     for format, _ in product(_SIGNIFICANDS, range(2)):
         a, b = draw(format), draw("E4M3")
-        # FP32 and TF32 hold these operands exactly, and use other hardware than FP8 does.
+        # FP32 and TF32 represent these operands exactly, and avoid the FP8 datapath.
         yield KnownProduct(f"{format} x E4M3", target.gemm(a, b, (format, "E4M3")), a @ b.T + 0.0)

@@ -1,4 +1,4 @@
-"""Trains the GPT on its task, and keeps what the checks judge."""
+"""Trains the GPT and records its losses, scales and amaxes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Trainer:
 class Run:
     losses: list[float]
     scales: dict[str, Tensor]
-    """For each delayed-scaled operand, the scale that each step left."""
+    """Each delayed-scaled operand's scale after each step."""
     amaxes: dict[str, Tensor]
     continued: int
     """How many of the prompts were continued without one wrong token."""

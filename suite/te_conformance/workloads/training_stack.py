@@ -1,6 +1,6 @@
-"""A few modules in a row, trained step by step, for runs that must agree bit for bit.
+"""A short stack of modules, trained step by step, for runs that must agree bit for bit.
 
-There is no attention in it, because attention's backward pass need not be deterministic.
+It has no attention, because attention's backward pass can be nondeterministic.
 """
 
 import io
@@ -40,7 +40,7 @@ class Batch:
 
 class TrainingStack:
     def __init__(self, target: Target, precision: Precision, seed: int, **options: Any) -> None:
-        """The parts that the target does not offer are left out. `options` go to its `build`."""
+        """Omits modules that the target lacks. `options` are passed to its `build`."""
         self.target, self.precision, self.seed = target, precision, seed
         specs = [spec for spec in PARTS if type(spec) in target.modules]
         if len(specs) < len(PARTS):
@@ -84,7 +84,7 @@ class TrainingStack:
         return self.run(index, forward) | self.update()
 
     def train(self, steps: Iterable[int], forward: Forward | None = None) -> Trace:
-        """Everything that each step computed, and the scales that it left."""
+        """Returns each step's outputs, gradients and updated scales."""
         return numbered({index: self.step(index, forward) | self.scales() for index in steps})
 
     def gradients(self) -> Trace:
@@ -121,7 +121,7 @@ class TrainingStack:
         return file.getvalue()
 
     def load(self, saved: bytes) -> None:
-        # Without a location, every rank would open the GPU of the rank that saved it.
+        # Without map_location, every rank would load onto the saving rank's GPU.
         state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False)
         self.target.restore(self.model, state)
 

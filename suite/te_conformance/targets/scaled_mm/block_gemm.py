@@ -47,7 +47,7 @@ def has_kernel(recipe: str, device: torch.device) -> bool:
 
 @cache
 def _cuda_accepts(recipe: Any) -> bool:
-    """Only whether torch takes the call. Whether it is right is for the checks to say."""
+    """Whether torch accepts the call. The checks test whether the result is correct."""
     if torch.cuda.get_device_capability()[0] not in ((9,) if recipe == "block_scaling" else (10,)):
         return False
     x, quantized = torch.ones(128, 128, device="cuda"), Recipe(recipe, "E4M3")
@@ -60,7 +60,7 @@ def _cuda_accepts(recipe: Any) -> bool:
 
 
 def _emulated(a: Blocked, b: Blocked, recipe: str) -> Tensor:
-    """These values have at most seven bits, so even TF32 takes them exactly."""
+    """These values have at most seven significant bits, so even TF32 represents them exactly."""
     return (a.elements * a.spread_scales()) @ (b.elements * b.spread_scales()).T
 
 
@@ -72,7 +72,7 @@ def native(a: Blocked, b: Blocked, recipe: str) -> Tensor:
 
 
 def _for_cublas(x: Blocked, recipe: str) -> tuple[Tensor, Tensor]:
-    """Zero-padded to whole tiles of 128 rows by 4 blocks, which every torch lays out alike."""
+    """Zero-pads to tiles of 128 rows by 4 blocks, whose layout is the same in every torch."""
     (rows, columns), (height, width) = x.elements.shape, x.block
     elements = F.pad(x.elements, (0, -columns % (4 * width), 0, -rows % 128)).contiguous()
     missing = (

@@ -1,4 +1,4 @@
-"""Per-tensor FP8 casts and their scales. Nothing here waits for the device."""
+"""Per-tensor FP8 casts and their scales, without device syncs."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ def current_scale(amax: Tensor, format: Format) -> Tensor:
 
 
 def _scale(amax: Tensor, format: Format, margin: int, otherwise: Tensor) -> Tensor:
-    # Tensor by tensor: `number / tensor` multiplies by a reciprocal, which rounds twice.
+    # Divide two tensors: `number / tensor` multiplies by a reciprocal, which rounds twice.
     top = torch.full_like(amax, torch.finfo(DTYPES[format]).max / 2**margin)
     scale = (top / amax).clamp(max=torch.finfo(torch.float32).max)
     return torch.where((amax > 0) & amax.isfinite(), scale, otherwise)

@@ -143,7 +143,7 @@ def _attend(
         q, k, v = (t.float() for t in qkv)
         return F.scaled_dot_product_attention(q, k, v, mask, **options).to(query.dtype)
 
-    # As for GEMMs, the 16-bit kernel of most CPUs is far slower. Only 16-bit tensors are kept.
+    # 16-bit attention is slow on most CPUs. Checkpointing avoids saving the FP32 copies.
     return checkpoint(in_fp32, query, key, value, use_reentrant=False, preserve_rng_state=False)
 
 

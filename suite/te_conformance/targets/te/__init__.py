@@ -44,7 +44,7 @@ def probe(has_gpu: bool) -> TeInstall:
         simulated = getattr(import_module("transformer_engine_torch"), "SIMULATED", False)
         refusals = _refusals() if has_gpu or simulated else {}
         version = import_module("transformer_engine").__version__
-    except Exception as error:  # A broken install raises almost anything but ImportError.
+    except Exception as error:  # A broken install raises many exception types.
         return TeInstall(import_error=f"{type(error).__name__}: {error}")
     return TeInstall(version, None, refusals.pop("fp8", None), refusals, simulated)
 
@@ -140,7 +140,7 @@ class TeTarget:
         return meta.scaling_state(module, self.version)
 
     def restore(self, module: nn.Module, state: Mapping[str, Any]) -> None:
-        # Newer releases refuse their own pickled scales. The suite loads only what it has written.
+        # Newer TE refuses pickled extra state by default. The suite loads only its own files.
         with mock.patch.dict(os.environ, NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE="1"):
             module.load_state_dict(state)
 
@@ -154,12 +154,12 @@ class TeTarget:
 
     def reset(self) -> None:
         _state().reset()
-        # One non-reentrant checkpoint would otherwise change LayerNormMLP's fusions for good.
+        # A non-reentrant checkpoint would otherwise change LayerNormMLP's fusions permanently.
         recompute = import_module("transformer_engine.pytorch.distributed")
         vars(recompute)["_USE_REENTRANT_ACTIVATION_RECOMPUTE"] = True
 
     def suspended(self) -> AbstractContextManager[object]:
-        """Turns off an FP8 region around it, which `autocast(None)` leaves alone."""
+        """Disables an enclosing FP8 autocast, which `autocast(None)` does not."""
         return (getattr(self.te, "autocast", None) or self.te.fp8_autocast)(enabled=False)
 
     def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:

@@ -1,4 +1,4 @@
-"""TE's block quantizers, set up as its recipes do, and the layouts of what they store."""
+"""TE's block quantizers, configured as in its recipes, and their storage layouts."""
 
 from collections.abc import Callable
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""Reads `fp8_meta`, where a TE module keeps its FP8 state. TE promises none of this layout."""
+"""Reads `fp8_meta`, where a TE module keeps its FP8 state. Its layout is private to TE."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def scaling_state(module: nn.Module, version: tuple[int, ...]) -> dict[str, Scal
 
 
 def ran_fp8(module: nn.Module) -> bool:
-    """TE's GEMMs are no torch operations. This is the flag that its latest forward obeyed."""
+    """The module's `fp8` flag from its last forward. TE's GEMMs bypass torch's dispatcher."""
     return kind_of(module) is not None and bool(module.fp8)
 
 
@@ -41,8 +41,11 @@ def gradient_format(module: nn.Module) -> Format:
 
 
 def allow_new_scales(module: nn.Module) -> None:
-    """TE enrols a module for scale updates once. Current scaling discards the enrolled state, so
-    the module's scales would stay at 1 if it ever came back to delayed scaling."""
+    """Makes TE register the module for amax updates again.
+
+    TE registers it only once, and current scaling discards the registered state, so the scales
+    would stay at 1 after a return to delayed scaling.
+    """
     _meta(module).pop("buffer_index_and_autocast_key", None)
 
 
