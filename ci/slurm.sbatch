@@ -4,7 +4,7 @@
 #SBATCH --exclusive
 #SBATCH --time=00:30:00
 #
-# Tests every GPU of every node of the job, then names the odd ones.
+# Tests every GPU of every node of the job, then names the outliers.
 #
 #   sbatch --nodes=16 --gpus-per-node=8 ci/slurm.sbatch /shared/reports [pytest args]
 #

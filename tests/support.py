@@ -1,6 +1,7 @@
 """Runs the suite as a user does, in a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -18,8 +19,18 @@ ONE_CHECK = ("-k", "test_fp8_linear and torch-Linear-smallest and delayed")
 @dataclass
 class Finished:
     status: int
-    output: str
+    printed: str
     junit: Path | None = None
+
+    @property
+    def output(self):
+        """With the lines that the summary wrapped joined again."""
+        return re.sub(r"\n {6}(?=\S)", " ", self.printed)
+
+    @property
+    def summary(self):
+        """The lines after the progress dots."""
+        return self.printed.rpartition("%]\n")[2].splitlines()
 
     def count(self, what):
         return int(ElementTree.parse(self.junit).find("testsuite").get(what))

@@ -59,9 +59,7 @@ def test_a_shrunk_failure_comes_back_with_its_rerun_command(tmp_path):
     )
 
     def steps(run):
-        return [
-            line for line in run.output.splitlines() if line.startswith("E") and "state." in line
-        ]
+        return [line for line in run.output.splitlines() if line.startswith("state.")]
 
     assert 0 < len(steps(first)) <= 6
     assert steps(again) == steps(first)

@@ -3,6 +3,8 @@
 import re
 from importlib import metadata
 
+import pytest
+
 from support import ONE_CHECK, ROOT, command, python, run_pytest
 
 
@@ -33,6 +35,26 @@ def test_header_and_verdict(tmp_path):
 def test_the_verdict_counts_the_work_of_xdist_workers(tmp_path):
     run = run_pytest(tmp_path, "-n2", "--target=torch", "-k", "Linear-smallest")
     assert (run.status, "target torch: 4 passed" in run.output) == (0, True)
+
+
+def test_a_check_and_a_whole_file_both_run(tmp_path):
+    one = "checks/test_casts.py::test_overflow_saturates_and_nan_stays_nan"
+    run = command(tmp_path, "run", "--cpu", "--target=torch", one, "checks/test_mixed_precision.py")
+    assert (run.status, "6 passed, 0 failed (4 state, 2 scaling)" in run.output) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "message"),
+    [
+        ([], 0, "target torch: 1 passed"),
+        (["-p", "pytest_benchmark.plugin"], 0, "target torch: 1 passed"),
+        (["-p", "no:benchmark"], 4, "need the pytest plugin benchmark"),
+    ],
+)
+def test_without_plugin_autoload(tmp_path, args, status, message):
+    args = ("run", "--cpu", "--target=torch", *ONE_CHECK, *args)
+    run = command(tmp_path, *args, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert (run.status, message in run.output) == (status, True), run.output
 
 
 def test_the_command_loads_without_torch(tmp_path):

@@ -99,7 +99,7 @@ def test_node_leaves_a_report_for_each_gpu_and_fleet_names_the_bad_one(tmp_path,
     found = json.loads(command(tmp_path, "fleet", "out", "--json", **variables).output)
     assert found["gpus"] == 2
     assert [(f["kind"], f["node"], f["gpu"]) for f in found["findings"]] == [
-        ("failed", "n1", "GPU-card1")
+        ("failed", "n1", "card1")
     ]
 
 

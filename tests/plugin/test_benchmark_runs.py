@@ -12,6 +12,7 @@ from generated_reports import timing
 from machines import H100
 from support import ROOT, run_pytest
 from te_conformance.store import baselines
+from te_conformance.timing import saved_runs
 
 SPEED = ROOT / "suite/te_conformance/checks/test_speed.py"
 TWO = (SPEED, "--target=torch", "-k", "gemm_fprop")
@@ -227,8 +228,40 @@ def test_traps_are_refused(baseline, run, args, message):
     assert (done.status, message in done.output) == (4, True)
 
 
-def test_saving_and_comparing_by_id_stay_pytest_benchmarks(run, tmp_path):
-    storage = f"--benchmark-storage={tmp_path}/theirs"
-    assert run(storage, "--benchmark-save=first").status == 0
-    gate = ("--benchmark-compare=0001", "--benchmark-compare-fail=median:10%")
-    assert "Performance has regressed" in run(storage, *gate, ms=2).output
+@pytest.fixture(scope="module")
+def storage(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("theirs")
+    option = f"--benchmark-storage={folder}"
+    assert run_pytest(folder, *TWO, option, "--benchmark-save=first", plugin=taking(1)).status == 0
+    return option
+
+
+@pytest.mark.parametrize(
+    ("args", "ms", "status", "message"),
+    [
+        (["0001", "--require=baseline"], 1.1, 0, "speed: 2 same, against "),
+        (["0001"], 3, 1, "slower: time over the baseline's 1 ms: got 3"),
+        (["0001", "--benchmark-compare-fail=median:1%"], 1.02, 0, "speed: 2 inconclusive"),
+        (["0001", "--benchmark-compare-fail=min:5%"], 1.1, 1, "--benchmark-compare-fail: test_"),
+        (["0002"], 1, 4, "0002: no readable run with that id"),
+    ],
+)
+def test_a_run_saved_by_pytest_benchmark_is_judged_by_our_rule(
+    storage, run, args, ms, status, message
+):
+    done = run(storage, "--benchmark-compare", *args, ms=ms)
+    assert (done.status, message in done.output) == (status, True), done.output
+    assert "Traceback" not in done.output
+
+
+def test_a_run_saved_on_another_model_is_refused():
+    saved = {"extra_info": saved_runs.extra_info(timing("sweep_512", 1), "nvidia-l4-58sm")}
+    with pytest.raises(ValueError, match="measured on nvidia-l4-58sm"):
+        saved_runs.entries([saved], H100.model)
+
+
+@pytest.mark.parametrize(
+    ("args", "shown"), [([], False), (["-v"], True), (["--benchmark-columns=min"], True)]
+)
+def test_pytest_benchmarks_tables_are_shown_on_request(run, args, shown):
+    assert ("Name (time in" in run(*args).output) == shown

@@ -38,7 +38,7 @@ def test_a_known_fault_is_named_and_a_stale_pattern_reported(run):
 
 def test_a_fixed_fault_is_noticed(run):
     done = run(FILE)
-    assert (done.status, "XPASS(strict)" in done.output) == (1, True)
+    assert (done.status, "known issue that no longer shows" in done.output) == (1, True)
 
 
 ON_DESCRIBED = """

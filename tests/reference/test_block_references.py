@@ -9,7 +9,7 @@ from support import outside_data
 from te_conformance.checks.test_block_casts import patchwork
 from te_conformance.reference import blocks
 from te_conformance.reference.formats import E4M3
-from te_conformance.spec import BLOCK_SCALING, IN_BLOCKS, MXFP8, NVFP4
+from te_conformance.spec import BLOCK_SCALING, IN_BLOCKS, MXFP8, NVFP4, Recipe
 from te_conformance.targets.scaled_mm import block_gemm
 from te_conformance.targets.scaled_mm.blocks import cast
 
@@ -84,3 +84,8 @@ def test_native_calls_pass_torchs_own_shape_rules(precision, operand):
     x, weight = torch.empty(224, 160, device="meta"), torch.empty(96, 160, device="meta")
     operands = cast(x, precision.recipe, "input"), cast(weight, precision.recipe, operand)
     assert block_gemm.native(*operands, precision.recipe.scaling).shape == (224, 96)
+
+
+def test_a_recipe_without_blocks_is_not_judged_as_nvfp4():
+    with pytest.raises(ValueError, match="current scaling has no blocks"):
+        blocks.quantize(torch.ones(16, 16), Recipe("current"), "input")

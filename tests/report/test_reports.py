@@ -11,7 +11,7 @@ from generated_reports import check, write
 from support import ONE_CHECK, ROOT, run_pytest
 from te_conformance.cli import main
 from te_conformance.report.causes import cause_of
-from te_conformance.store import results
+from te_conformance.store import report_folder, results
 
 TWO_CHECKS = ("--target=torch", "-k", "test_fp8_linear and Linear-smallest")
 SECOND = (
@@ -91,10 +91,56 @@ def test_an_unwritable_folder_is_refused_before_the_run(tmp_path):
     )
 
 
-def test_a_refused_run_leaves_no_old_green_page(tmp_path):
-    (tmp_path / "summary.md").write_text("PASSED")
-    assert run_pytest(tmp_path, "--require=gpu", f"--report={tmp_path}").status == 4
-    assert not (tmp_path / "summary.md").exists()
+@pytest.mark.parametrize(
+    "refused",
+    ["--require=gpu", "--level=nightly", "--known-issues=missing", "--baselines=missing", "--typo"],
+)
+def test_a_refused_run_leaves_no_old_report(tmp_path, refused):
+    folder = write(tmp_path / "report", [check("test_a")])
+    (folder / "summary.md").write_text("PASSED")
+    assert run_pytest(tmp_path, refused, f"--report={folder}").status == 4
+    assert not any((folder / name).exists() for name in report_folder.FILES)
+
+
+def test_nor_does_a_run_that_cannot_import_torch(tmp_path):
+    folder = write(tmp_path / "report", [check("test_a")])
+    broken = "sys.modules['torch'] = None"
+    assert run_pytest(tmp_path, f"--report={folder}", plugin=broken).status != 0
+    assert not (folder / "results.json").exists()
+
+
+def test_a_second_run_keeps_out_of_a_folder_in_use(tmp_path):
+    lock = report_folder.claim(tmp_path)
+    (tmp_path / "results.json").write_text("the first run's")
+    run = run_pytest(tmp_path, *ONE_CHECK, f"--report={tmp_path}")
+    lock.release()
+    assert (run.status, "another run is writing to" in run.output) == (4, True)
+    assert (tmp_path / "results.json").read_text() == "the first run's"
+
+
+FILES_UP_TO = """
+import resource
+def pytest_collection_finish(session):
+    resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))
+"""
+
+
+@pytest.mark.parametrize("room", [4000, 20000], ids=["during_the_run", "for_the_pages"])
+def test_a_full_disk_stops_the_run_with_a_message_and_a_valid_record(tmp_path, room):
+    args = ("--target=torch", "-k", "test_fp8_linear and Linear-plain", f"--report={tmp_path}")
+    run = run_pytest(tmp_path, *args, "--junitxml=/dev/null", plugin=FILES_UP_TO.format(room))
+    assert (run.status, "stopped: cannot write the report" in run.output) == (2, True), run.output
+    assert "Traceback" not in run.output
+    left = results.load(tmp_path)
+    assert (left.ending.status, bool(left.checks)) == ("incomplete", True)
+
+
+def test_a_retry_does_not_turn_an_intermittent_failure_green(tmp_path):
+    plugin = in_the_second_check("result[0, 0] = 99")
+    run = run_pytest(tmp_path, *TWO_CHECKS, "--reruns=2", f"--report={tmp_path}", plugin=plugin)
+    assert (run.status, run.count("failures")) == (1, 1)
+    assert "likely cause (1): the card" in run.output
+    assert [check.outcome for check in results.load(tmp_path).checks] == ["passed", "failed"]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +150,21 @@ def test_a_refused_run_leaves_no_old_green_page(tmp_path):
 def test_causes(torch, cause):
     checks = [check("test_a", "failed"), check("test_a", torch, "torch")]
     assert cause_of(checks[0], checks).likely.startswith(cause)
+
+
+def test_an_emulated_pass_does_not_put_the_blame_on_te():
+    checks = [check("test_a", "failed"), check("test_a", "passed", "torch", emulated=["mxfp8"])]
+    assert cause_of(checks[0], checks).likely.startswith("unknown")
+
+
+def test_a_report_of_the_first_release_compares_cleanly_with_a_new_one(tmp_path, capsys):
+    old = results.load(VERSION_1)
+    same = " or ".join(check.key for check in old.checks)
+    run = run_pytest(tmp_path, "-k", same, "--soak=0.2s", f"--report={tmp_path}")
+    assert run.status == 0, run.output
+    assert {c.key for c in results.load(tmp_path).checks} == {c.key for c in old.checks}
+    main(["compare", str(VERSION_1), str(tmp_path)])
+    assert "test_" not in capsys.readouterr().out.partition("Regressions")[2]
 
 
 def test_version_1_opens_whole():

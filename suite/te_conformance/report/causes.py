@@ -26,6 +26,8 @@ def cause_of(failure: Check, checks: Sequence[Check]) -> Cause:
     passed, failed = ([t for t, o in outcomes.items() if o == w] for w in ("passed", "failed"))
     if failure.repeated is False:
         return Cause("the card: it passed when it was repeated", _CARD)
+    if failure.message.startswith("[XPASS(strict)]"):
+        return Cause("a known issue that no longer shows", "Correct or remove its entry.")
     if failure.kind == CUSTOM:
         return Cause(f"what your check {failure.name} tests", "See the check's own message.")
     if failure.name == "test_soak":

@@ -22,50 +22,44 @@ def table(results: Sequence[TimingResult]) -> list[str]:
 
 
 def summary(results: Sequence[TimingResult]) -> list[str]:
-    """One row per workload of the first target: its BF16 time and each recipe's speed over it."""
+    """The main workloads of one target: each one's BF16 time, and each recipe's speed over it."""
     if not results:
         return []
     target = min((result.target for result in results), key=lambda name: (name != "te", name))
     own = [result for result in results if result.target == target]
     workloads: dict[str, dict[str, TimingResult]] = {}
-    for result in own:
+    for result in sorted(own, key=lambda result: (result.verdict != "slower", not result.is_step)):
         workloads.setdefault(result.workload, {})[result.precision] = result
-
-    def is_minor(name: str) -> bool:
-        if any(result.verdict == "slower" for result in workloads[name].values()):
-            return False
-        paired = "bf16" in workloads[name] and len(workloads[name]) > 1
-        return not paired or name.startswith(SWEEP) or name.endswith(UNFUSED)
-
-    def cell(result: TimingResult | None) -> str:
-        if result is None:
-            return ""
-        faster = speedup(result, own)
-        text = f"{faster:.2f}x" if faster else f"{result.entry.median_ms:.4g} ms"
-        return text + "*" * result.emulated
-
-    names = list(workloads)
-    if len(names) > SUMMARY_ROWS:
-        names = [name for name in names if not is_minor(name)][:SUMMARY_ROWS] or names[
-            :SUMMARY_ROWS
-        ]
+    if len(workloads) > SUMMARY_ROWS:
+        workloads = {
+            name: row for name, row in workloads.items() if _is_main(name, row)
+        } or workloads
     table = [[f"target {target}", *_COLUMNS.values(), "vs baseline"]] + [
-        [name, *(cell(workloads[name].get(p)) for p in _COLUMNS), _worst(workloads[name].values())]
-        for name in names
+        [name, *(_cell(row[p], own) if p in row else "" for p in _COLUMNS), _worst(row.values())]
+        for name, row in list(workloads.items())[:SUMMARY_ROWS]
     ]
     legend = "x: speed over BF16" + "; *: emulated" * any(result.emulated for result in own)
     return [*aligned(table), f"{legend}; -v shows all {len(results)} timings", *_break_even(own)]
 
 
+def _is_main(workload: str, by_precision: dict[str, TimingResult]) -> bool:
+    paired = "bf16" in by_precision and len(by_precision) > 1
+    slower = any(result.verdict == "slower" for result in by_precision.values())
+    return slower or (paired and not workload.startswith(SWEEP) and not workload.endswith(UNFUSED))
+
+
+def _cell(result: TimingResult, among: Sequence[TimingResult]) -> str:
+    faster = speedup(result, among)
+    text = f"{faster:.2f}x" if faster else f"{result.entry.median_ms:.4g} ms"
+    return text + "*" * result.emulated
+
+
 def _worst(results: Iterable[TimingResult]) -> str:
     order = ["slower", "inconclusive", "no baseline", "faster", "same", None]
     worst = min(results, key=lambda result: order.index(result.verdict))
-    changed = worst.ratio and worst.verdict in ("slower", "faster")
-    return (
-        f"{worst.verdict} {worst.ratio - 1:+.0%}"
-        if changed and worst.ratio
-        else worst.verdict or ""
-    )
+    if worst.ratio and worst.verdict in ("slower", "faster"):
+        return f"{worst.verdict} {worst.ratio - 1:+.0%}"
+    return worst.verdict or ""
 
 
 def findings(results: Sequence[TimingResult]) -> list[str]:
