@@ -119,7 +119,7 @@ class Adapted(nn.Linear):
 @pytest.mark.parametrize(
     ("name", "target", "message"),
     [
-        ("frist", None, "names 'frist', which is no layer of this model; the nearest is 'first'"),
+        ("frist", None, "names 'frist', but the model has no such layer; the nearest is 'first'"),
         ("odd", None, "'odd' cannot run in fp8_current: its weight is 10 x 64"),
         ("own", None, "Adapted has a forward of its own"),
         ("first", "torchao", "the target is 'te' or 'torch'"),

@@ -137,7 +137,7 @@ def test_resumes_bit_for_bit(target, fused, stop):
     ("edit", "message"),
     [
         ({"version": 2}, "of version 1: it says 2"),
-        ({"plan": {"0": "bf16"}}, "another plan's: '0' differs"),
+        ({"plan": {"0": "bf16"}}, "another plan: '0' differs"),
         ({"layers": {}}, "damaged"),
     ],
 )

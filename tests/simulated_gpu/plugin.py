@@ -1,7 +1,6 @@
 """Importing this, as `pytest -p simulated_gpu.plugin` does, gives the process its card."""
 
 import os
-import sys
 from functools import partial
 
 import pytest
@@ -10,6 +9,7 @@ import torch._dynamo  # It inspects torch.cuda while it loads.
 
 from simulated_gpu import devices, memory, nvml, runtime, sizes
 from simulated_gpu.cards import CARD
+from te_conformance.targets import ao
 
 
 def _wrapper_on_cpu(make, *args, **kwargs):
@@ -21,7 +21,7 @@ def _over_gloo(init, backend=None, *args, **kwargs):
 
 
 vars(torch.cuda).update(runtime.functions(CARD), SIMULATED=True)
-sys.modules["torchao"] = None  # It would call CUDA kernels of its own.
+ao.import_problem = lambda: "it cannot run on a simulated GPU"
 torch.version.cuda = "13.0"
 torch.jit.script = lambda function: function  # TorchScript would run past the mode.
 torch.Generator = devices.Generator

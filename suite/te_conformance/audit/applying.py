@@ -51,7 +51,7 @@ def check(found: Mapping[str, Layer], precisions: Mapping[str, PrecisionName]) -
     for name, precision in precisions.items():
         if name not in found:
             hint = "".join(f"; the nearest is {n!r}" for n in get_close_matches(name, found, n=1))
-            raise AuditError(f"the plan names {name!r}, which is no layer of this model{hint}")
+            raise AuditError(f"the plan names {name!r}, but the model has no such layer{hint}")
         layer = found[name]
         if problem := layer.why_fixed() or (is_fp8(precision) and layer.why_not_fp8()):
             raise AuditError(f"{name!r} cannot run in {precision}: {problem}")

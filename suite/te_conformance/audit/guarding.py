@@ -118,7 +118,7 @@ class Guard:
         try:
             plan, step, scales = dict(state["plan"]), int(state["step"]), dict(state["scales"])
             if differing := sorted(plan.items() ^ self._planned.items()):
-                raise AuditError(f"this state is another plan's: {differing[0][0]!r} differs")
+                raise AuditError(f"this state belongs to another plan: {differing[0][0]!r} differs")
             states = {name: LayerState(**state["layers"][name]) for name in plan}
             trend, changes = LossTrend(**state["loss"]), [Change(**c) for c in state["changes"]]
         except (KeyError, TypeError) as error:

@@ -50,7 +50,7 @@ def _from_file(path: Path) -> ModuleType:
 
 def _from_package(name: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
-        raise AuditError(f"{name!r} is no module's name, and a file's must end in .py")
+        raise AuditError(f"{name!r} is neither a module name nor a .py file")
     sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
     try:
         return importlib.import_module(name)

@@ -48,7 +48,8 @@ class Report:
         config.add_cleanup(report_folder.claim(self.folder).release)
         self.writer = results.Writer(self.folder, self.setting)
         pages.write_unfinished(self.setting, [], self.folder)
-        config.stash[NOTES].append(f"report: {folder / 'report.html'}")
+        self.note = f"report: {folder / 'report.html'}"
+        config.stash[NOTES].append(self.note)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.running.append(nodeid.rpartition("::")[2])
@@ -78,6 +79,7 @@ class Report:
             self.writer.close()
             return
         session.exitstatus = pytest.ExitCode.INTERRUPTED
+        session.config.stash[NOTES].remove(self.note)
         verdict.conclude(session)
         with suppress(OSError):  # Keeps the checks, but nothing that says PASSED.
             for page in ("summary.md", "report.html"):

@@ -23,8 +23,11 @@ def wrapped(lines: Iterable[str]) -> list[str]:
 
 
 def fitted(verdict: Sequence[str], height: int) -> list[str]:
-    """Folds one kind of reason after another into a count, until the verdict fits."""
+    """Shortens until it fits: first the later targets' notes, then one kind of reason at a time."""
     lines = list(verdict)
+    if len(wrapped(lines)) > height:
+        topics = [line.partition(":")[0] if line.startswith("  ") else line for line in lines]
+        lines = [line for i, line in enumerate(lines) if topics[i] not in topics[:i]]
     for label in _FOLDABLE:
         found = {i: m for i, line in enumerate(lines) if (m := re.match(rf"{label} \((\d+)", line))}
         if len(wrapped(lines)) > height and len(found) > 1:
