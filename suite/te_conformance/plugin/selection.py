@@ -48,8 +48,11 @@ def pytest_make_parametrize_id(val: object) -> str | None:
 
 @pytest.hookimpl(tryfirst=True)  # So that every id starts with the target.
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if TARGET_NAME in metafunc.fixturenames:
-        metafunc.parametrize(TARGET_NAME, list(metafunc.config.stash[CONTEXT].targets))
+    if TARGET_NAME not in metafunc.fixturenames:
+        return
+    if CONTEXT not in metafunc.config.stash:
+        pytest.fail("tests/ is for the suite's own tests; run checks with --checks", pytrace=False)
+    metafunc.parametrize(TARGET_NAME, list(metafunc.config.stash[CONTEXT].targets))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -66,8 +69,13 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 @pytest.hookimpl(tryfirst=True)  # Before -k and -m.
 def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> None:
-    config = session.config
     checks = [item for item in items if is_check(item)]
+    _refuse_equal_names(checks)
+    if not session.testsfailed:  # A file that does not import has its own error.
+        _account_for_each_path(session.config, checks)
+
+
+def _refuse_equal_names(checks: list[pytest.Item]) -> None:
     first_named: dict[str, pytest.Item] = {}
     for check in checks:
         first = first_named.setdefault(check.name, check)
@@ -76,16 +84,18 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
                 f"two checks are named {check.name}, in {first.path} and {check.path}; "
                 "reports and known issues know a check by its name alone, so rename one"
             )
-    defined, admitted = (
-        {c.path.resolve() for c in of} for of in (config.stash.get(DEFINED, []), checks)
-    )
+
+
+def _account_for_each_path(config: pytest.Config, checks: list[pytest.Item]) -> None:
+    defined = {check.path.resolve() for check in config.stash.get(DEFINED, [])}
+    admitted = {check.path.resolve() for check in checks}
     for arg in config.args:
         path = Path(arg.partition("::")[0]).resolve()
         if any(file.is_relative_to(path) for file in admitted):
             continue
         if any(file.is_relative_to(path) for file in defined):
             config.stash[NOTES].append(f"no check in {arg} is for this level, device and target")
-        elif Path(arg) in config.option.checks and path.exists() and not session.testsfailed:
+        elif Path(arg) in config.option.checks and path.exists():
             raise pytest.UsageError(
                 f"--checks={arg} holds no check: a test that uses the `target` fixture, "
                 "which in a folder must be in a file named test_*.py"

@@ -47,16 +47,15 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[NOTES], config.stash[PROBLEMS] = [], []
     _configure_hypothesis(config)
     _write_only_to_scratch(config)
-    if option.help or option.markers or (_only_own_tests(config) and not asks_for_checks(config)):
+    if option.help or option.markers or (_only_own_tests(config) and not option.require):
         return
     if option.require and runs_nothing(config):
         raise pytest.UsageError("--require needs checks to pass, and this command runs none")
     workers.claim_gpu(config)
     machine = describe_machine(option.cpu)
     why_not = {name: registry.why_unavailable(name, machine) for name in option.target}
-    if problem := requirements.refusal(machine, why_not, option.require) or _too_few(
-        config, machine
-    ):
+    problem = requirements.refusal(machine, why_not, option.require) or _too_few(config, machine)
+    if problem:
         raise pytest.UsageError(problem)
     names = why_not or [n for n in registry.TARGETS if not registry.why_unavailable(n, machine)]
     config.stash[CONTEXT] = RunContext(machine, {n: registry.create(n, machine) for n in names})

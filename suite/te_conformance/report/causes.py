@@ -12,7 +12,7 @@ class Cause(NamedTuple):
 
 
 _CARD = "Run `pytest -m hardware --soak 10m` on this card, and the same check on another."
-_BELOW = "Compare the driver and CUDA with the last good run's; then run `pytest -m hardware`."
+_BELOW = "Compare torch, CUDA and the driver with the last good run's; run `pytest -m hardware`."
 
 
 def cause_of(failure: Check, checks: Sequence[Check]) -> Cause:
@@ -32,8 +32,8 @@ def cause_of(failure: Check, checks: Sequence[Check]) -> Cause:
         return Cause(f"what your check {failure.name} tests", "See the check's own message.")
     if failure.name == "test_soak":
         return Cause("the card or its cooling", _CARD)
-    if len(failed) > 1 and "torch" in failed:
-        return Cause("cuBLAS, the driver or the card: several targets fail the same check", _BELOW)
+    if "torch" in failed and (len(failed) > 1 or not passed):
+        return Cause("cuBLAS, the driver or the card: plain PyTorch fails the check", _BELOW)
     if failure.target == "te" and "torch" in passed:
         step = "Try the last good TE. If this is a fault of TE's, list it with --known-issues."
         return Cause("Transformer Engine: the torch target passes the same check", step)
