@@ -136,7 +136,7 @@ def test_resumes_bit_for_bit(target, fused, stop):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"version": 2}, "of version 1: it says 2"),
+        ({"version": 2}, "of version 1, got 2"),
         ({"plan": {"0": "bf16"}}, "another plan: '0' differs"),
         ({"layers": {}}, "damaged"),
     ],

@@ -214,7 +214,7 @@ def test_watches_weights_that_are_stored_in_fp8():
 def test_refuses_what_it_cannot_watch():
     with pytest.raises(AuditError, match="ReLU has no linear layer"):
         Watch(nn.ReLU())
-    with pytest.raises(AuditError, match="from 1 up, not 0"):
+    with pytest.raises(AuditError, match="a positive integer, not 0"):
         Watch(chain(), every=0)
 
 

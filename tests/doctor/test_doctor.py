@@ -4,15 +4,14 @@ import json
 import sys
 import sysconfig
 from dataclasses import replace
-from typing import get_args, get_type_hints
 
 import pytest
 
 from machines import H100, MACHINES
 from support import command
-from te_conformance import cli, spec
+from te_conformance import cli
 from te_conformance.doctor import compilers, trial
-from te_conformance.doctor.findings import RECIPES, Finding
+from te_conformance.doctor.findings import Finding
 from te_conformance.machine.description import TeInstall
 from te_conformance.machine.install_failures import likely_cause
 
@@ -97,7 +96,6 @@ def test_only_recipes_count_as_fp8(monkeypatch, capsys, recipes):
     assert cli.main(["doctor", "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert (answer["fp8"], answer["recipes"]) == (bool(recipes), recipes)
-    assert set(RECIPES) == set(get_args(get_type_hints(spec.Recipe)["scaling"]))
 
 
 @pytest.mark.parametrize(

@@ -120,8 +120,11 @@ def test_a_second_run_keeps_out_of_a_folder_in_use(tmp_path):
 
 FILES_UP_TO = """
 import resource
-def pytest_collection_finish(session):
-    resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))
+before = resource.getrlimit(resource.RLIMIT_FSIZE)
+def pytest_collection_finish():
+    resource.setrlimit(resource.RLIMIT_FSIZE, ({}, before[1]))
+def pytest_unconfigure():
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
 """
 
 
