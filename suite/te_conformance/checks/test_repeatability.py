@@ -61,10 +61,8 @@ def test_a_layer_does_not_read_memory_that_it_never_wrote(
     spec = TransformerLayer(128, 256, heads=2, mask="padding_causal")
     problem = problems.draw(spec, precision.dtype, (64, 4), Data(), seed)
     wanted = problem.run_after_warmup(target, precision.recipe)["output"]
-    # Fill freed memory with NaN, for the caching allocator to reuse.
-    litter = [torch.full((2**n,), torch.nan, device=target.device) for n in [*range(8, 22)] * 4]
-    del litter
-    got = problem.run_after_warmup(target, precision.recipe)
+    with memory.poisoned(target.device):
+        got = problem.run_after_warmup(target, precision.recipe)
     nans = sum(int(tensor.isnan().sum()) for tensor in got.values())
     expect(equal("output", got["output"], wanted, WHY), Measure("NaNs", nans, WHY, high=0))
 

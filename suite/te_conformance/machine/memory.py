@@ -1,7 +1,8 @@
-"""Measures tensor memory, on a GPU or a CPU."""
+"""Measures and poisons tensor memory, on a GPU or a CPU."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -46,3 +47,22 @@ def _on_cpu(run: Callable[[], None]) -> Usage:
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     levels = list(accumulate(changes, initial=0))
     return Usage(max(levels) - levels[-1], levels[-1])
+
+
+@contextmanager
+def poisoned(device: torch.device) -> Iterator[None]:
+    """Makes uninitialised memory hold NaN."""
+    if device.type == "cuda":
+        # The caching allocator reuses these blocks. Deterministic mode would pick other kernels.
+        blocks = [torch.full((2**n,), torch.nan, device=device) for n in [*range(8, 22)] * 4]
+        del blocks
+        yield
+        return
+    # malloc may return freed blocks to the system, but deterministic mode fills each torch.empty.
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
