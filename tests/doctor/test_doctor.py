@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+import fake_nvml
 from machines import H100, MACHINES
 from support import command
 from te_conformance import cli
@@ -221,3 +222,21 @@ def test_only_a_driver_for_an_older_major_cuda_is_blamed(monkeypatch, said, driv
 )
 def test_known_install_failures(error, advice):
     assert advice in likely_cause(error)
+
+
+@pytest.mark.parametrize(
+    ("answers", "status", "detail"),
+    [
+        ({}, "ok", "40 C, 700.0 W limit"),
+        ({"EnforcedPowerLimit": 500_000}, "note", "under the default 700 W"),
+        ({"CurrentClocksEventReasons": 0x80}, "broken", "power brake"),
+    ],
+)
+def test_each_gpus_power_and_throttling(monkeypatch, answers, status, detail):
+    card = {"Count": 1, "HandleByIndex": "card", "HandleByUUID": "card", "UUID": "GPU-a"}
+    readings = {"Temperature": 40, "EnforcedPowerLimit": 700_000}
+    readings["PowerManagementDefaultLimit"] = 700_000
+    fake_nvml.install(monkeypatch, DriverVersion="580.1", **card, **readings | answers)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    driver, gpu = trial.installation._driver()
+    assert (driver.status, gpu.status, detail in gpu.detail) == ("ok", status, True)

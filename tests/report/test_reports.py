@@ -198,3 +198,15 @@ def test_in_a_browser_the_page_needs_no_other_file_and_runs_no_markup(hostile, t
     assert "<title>te-conformance: failed on &lt;script&gt;" in page
     assert "<script" not in page
     assert page.count("src=") == page.count('src="data:image/svg+xml') == 5
+
+
+def test_a_retry_does_not_hide_a_crashed_worker(tmp_path):
+    once = f"""
+import os, pathlib
+def pytest_runtest_call():
+    if not (crashed := pathlib.Path({str(tmp_path / "crashed")!r})).exists():
+        crashed.touch()
+        os._exit(1)
+"""
+    run = run_pytest(tmp_path, *ONE_CHECK, "--target=torch", "-n1", "--reruns=1", plugin=once)
+    assert (run.status, "0 passed, 1 failed (1 crash)" in run.output) == (1, True), run.output

@@ -38,12 +38,13 @@ def fitted(verdict: Sequence[str], height: int) -> list[str]:
 
 
 def failure_groups(checks: Sequence[Check]) -> list[list[Check]]:
-    """By likely cause. Missed limits and each type of exception are kept apart."""
+    """By likely cause. Missed limits, crashes and each type of exception are kept apart."""
     groups: dict[tuple[str, str], list[Check]] = {}
     for check in (check for check in checks if check.outcome == "failed"):
         error = re.match(r"([\w.]+(Error|Exception|Failure))?", check.message)
         assert error
-        groups.setdefault((cause_of(check, checks).likely, error[0]), []).append(check)
+        how = "crash" if check.kind == "crash" else error[0]
+        groups.setdefault((cause_of(check, checks).likely, how), []).append(check)
     return list(groups.values())
 
 
