@@ -108,8 +108,10 @@ class TestFixture:
     def target(self): return 2
     def test_fixture(self, target): assert target == 2
 """)
-    done = python(tmp_path, "-m", "pytest", "-p", "te_conformance.plugin", "--cpu", ".")
+    args = ("-m", "pytest", "-p", "te_conformance.plugin", "--cpu", ".")
+    done = python(tmp_path, *args)
     assert (done.status, "2 passed" in done.output, "verdict" in done.output) == (0, True, False)
+    assert python(tmp_path, *args, "--benchmark-compare").status == 5
 
 
 def test_compare_judges_the_module_that_build_makes():

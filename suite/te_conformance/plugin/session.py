@@ -13,7 +13,7 @@ from te_conformance import __version__
 from te_conformance.cli.values import gpu_count
 from te_conformance.machine import capabilities, detection, inventory, requirements
 from te_conformance.machine.description import Machine
-from te_conformance.paths import CHECKS, IN_CHECKOUT, PACKAGE, RUN_INI
+from te_conformance.paths import CHECKS, IN_CHECKOUT, PACKAGE
 from te_conformance.plugin import startup, workers
 from te_conformance.report import terminal
 from te_conformance.targets import registry, te
@@ -59,15 +59,6 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(problem)
     names = why_not or [n for n in registry.TARGETS if not registry.why_unavailable(n, machine)]
     config.stash[CONTEXT] = RunContext(machine, {n: registry.create(n, machine) for n in names})
-
-
-def asks_for_checks(config: pytest.Config) -> bool:
-    """Whether exit status 0 would be taken to mean that checks have passed."""
-    option = config.option
-    options = [option.require, option.target, option.checks, option.report]
-    return (
-        any(options) or option.save_baseline or option.extend_baseline or config.inipath == RUN_INI
-    )
 
 
 def runs_nothing(config: pytest.Config) -> bool:

@@ -5,9 +5,11 @@ from typing import Any
 import pytest
 
 from te_conformance.machine import requirements
+from te_conformance.paths import RUN_INI
+from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.records import check_in
 from te_conformance.plugin.selection import is_check
-from te_conformance.plugin.session import CONTEXT, NOTES, PROBLEMS, asks_for_checks, runs_nothing
+from te_conformance.plugin.session import CONTEXT, NOTES, PROBLEMS, runs_nothing
 from te_conformance.report import verdict
 from te_conformance.store.results import Check, Ending
 from te_conformance.targets.registry import why_unavailable
@@ -40,8 +42,10 @@ class Verdict:
     @property
     def applies(self) -> bool:
         """False for a plain pytest run of other tests, which asked nothing of this suite."""
-        involved = self.checks or self.deselected or asks_for_checks(self.config)
-        return bool(involved) or not self.other_tests_ran
+        option, baselines = self.config.option, self.config.stash[BASELINES]
+        asked = [option.require, option.target, option.checks, option.report]
+        asked += [baselines.comparing, baselines.saving, self.config.inipath == RUN_INI]
+        return any([*asked, self.checks, self.deselected]) or not self.other_tests_ran
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
         self.deselected += sum(map(is_check, items))
