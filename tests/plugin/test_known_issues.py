@@ -2,10 +2,11 @@
 
 import pytest
 
-from support import ONE_CHECK, run_pytest
+import known_issues_table
+from support import ONE_CHECK, ROOT, run_pytest
 from te_conformance.store import known_issues
 from te_conformance.store.files import BadFile
-from te_conformance.store.known_issues import Issue
+from te_conformance.store.known_issues import Issue, Match
 
 FILE = """version = 1
 [[issue]]
@@ -13,6 +14,14 @@ check = "test_fp8_linear*[torch-Linear-smallest-*]"
 torch = ">=2.7"
 reason = "our cuBLAS is patched"
 link = "https://example.org/1"
+"""
+VERSION_2 = """version = 2
+[[issue]]
+id = "ours"
+title = "it is wrong"
+[[issue.match]]
+check = "test_marked*"
+symptom = "^KeyError: .(a|b)"
 """
 
 
@@ -111,7 +120,9 @@ def test_a_bad_file_stops_the_run(run):
     ],
 )
 def test_version_ranges(versions, te, applies):
-    assert Issue(check="x", reason="y", te=versions).applies({"te": te, "torch": "2.7"}) == applies
+    for of_issue, of_match in [(versions, None), (None, versions)]:
+        issue = Issue(id="x", title="y", te=of_issue, match=[Match(check="z", te=of_match)])
+        assert bool(issue.narrowed_to({"te": te, "torch": "2.7", "capability": None})) == applies
 
 
 @pytest.mark.parametrize(
@@ -125,19 +136,28 @@ def test_version_ranges(versions, te, applies):
     ],
 )
 def test_patterns(pattern, matches):
-    assert Issue(check=pattern, reason="y").matches("test_a[te-bf16]") == matches
+    assert Match(check=pattern).covers("test_a[te-bf16]") == matches
 
 
 def test_a_file_saved_on_windows_loads(tmp_path):
     (tmp_path / "known.toml").write_bytes(FILE.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert known_issues.load(tmp_path / "known.toml")[0].reason == "our cuBLAS is patched"
+    assert known_issues.load(tmp_path / "known.toml")[0].title == "our cuBLAS is patched"
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         (FILE.replace(">=2.7", "2.7 to 2.9"), "Invalid specifier"),
-        ("version = 2", "upgrade"),
+        ("version = 3", "upgrade"),
+        (VERSION_2.replace('id = "ours"', ""), "issue > 0 > id: Field required"),
+        (VERSION_2.replace("ours", "Our Bug"), "id: String should match"),
+        (VERSION_2 + VERSION_2.partition("\n")[2], "'ours' appears twice"),
+        (VERSION_2.replace("b)", "b"), "symptom: .* not a regular expression"),
+        (VERSION_2 + 'modules = ["Linear"]', "either `check`"),
+        (VERSION_2 + 'recipes = ["fp8"]', "unknown recipe 'fp8'"),
+        (VERSION_2.replace("check", "excluding"), "`excluding` needs `check`"),
+        (VERSION_2.partition("check")[0], "an empty match"),
+        (VERSION_2.partition("[[issue.match]]")[0] + "match = []", "at least 1 item"),
         ("[", "parsed"),
     ],
 )
@@ -145,3 +165,59 @@ def test_bad_files_name_their_cause(tmp_path, text, cause):
     (tmp_path / "known.toml").write_text(text)
     with pytest.raises(BadFile, match=cause):
         known_issues.load(tmp_path / "known.toml")
+
+
+def test_a_file_of_version_1_keeps_its_meaning():
+    issues = known_issues.load(ROOT / "tests/data/known-issues-1.toml")
+    (issue,) = (issue for issue in issues if "aliases" in issue.title)
+    (match,) = issue.match
+    assert issue.summary.startswith("a graphed module's .grad aliases")
+    assert match.covers("test_cuda_graphs_equal_eager[te-bf16-two_microbatches]")
+    assert (match.shows_in("grad(0.weight)"), match.shows_in("grad0.weight")) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "culprits"),
+    [
+        ({"symptom": "x"}, []),
+        ({"check": "*"}, None),
+        ({"modules": ["Linear"], "recipes": ["bf16", "delayed"]}, []),
+        ({"modules": ["LayerNormLinear"]}, None),
+        ({"recipes": ["current"]}, None),
+        ({"options": ["tied|micro*", "checkpoint*"]}, ["checkpoint_inside", "microbatches"]),
+        ({"options": ["frozen", "tied"]}, None),
+        ({"options": ["frozen", "!tied|graph*"]}, ["frozen"]),
+        ({"options": ["frozen", "!tied|micro*"]}, None),
+    ],
+)
+def test_rows_of_the_grid(fields, culprits):
+    options = ["checkpoint_inside", "frozen", "microbatches"]
+    assert Match(**fields).culprits("Linear", "delayed", options) == culprits
+
+
+def test_a_check_can_name_its_own_known_issue(tmp_path):
+    rows = '[[issue]]\nid = "row"\ntitle = "its own"\n'
+    rows += 'match = [{modules = ["Linear"]}, {modules = ["RMSNorm"], te = "<2"}]'
+    (tmp_path / "known.toml").write_text(VERSION_2 + rows)
+    (tmp_path / "test_own.py").write_text("""
+import pytest
+def test_plain(target, known_issues):
+    assert [match.modules for match in known_issues[1].match] == [["Linear"]]
+    pytest.xfail(known_issues[1].summary)
+def test_marked(target, known_issues): pytest.xfail(known_issues[1].summary)
+def test_marked_and_failing(target): raise KeyError("b")
+""")
+    args = ("-pte_conformance.plugin", "--target=torch", f"--known-issues={tmp_path}/known.toml")
+    output = run_pytest(tmp_path, tmp_path / "test_own.py", *args).output
+    assert "known fault (2): row: its own\n" in output
+    assert "known fault (1): ours: it is wrong\n" in output
+
+
+def test_shipped_issues_say_who_is_affected_and_what_to_do():
+    issues = known_issues.load(known_issues.SHIPPED)
+    assert [issue.id for issue in issues if not (issue.affects and issue.workaround)] == []
+
+
+def test_the_manuals_table_is_up_to_date():
+    page = known_issues_table.PAGE.read_text()
+    assert page == known_issues_table.updated_page(), "run ci/known-issues-table"

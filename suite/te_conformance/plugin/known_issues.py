@@ -2,20 +2,31 @@
 
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
 from te_conformance.machine.capabilities import dotted, te_is_newer_than_known
 from te_conformance.machine.description import Machine
-from te_conformance.paths import CHECKS, PACKAGE
+from te_conformance.paths import CHECKS
 from te_conformance.plugin.selection import DEFINED, is_check, target_of
 from te_conformance.plugin.session import CONTEXT, NOTES
-from te_conformance.store import known_issues
 from te_conformance.store.files import BadFile
-from te_conformance.store.known_issues import Issue
+from te_conformance.store.known_issues import SHIPPED, Issue, Match, load
 
-SHIPPED = PACKAGE / "known_issues.toml"
+ISSUES = pytest.StashKey[list[Issue]]()
+
+
+class Pattern(NamedTuple):
+    """A match by a check's name."""
+
+    path: Path
+    issue: Issue
+    match: Match
+
+    def covers(self, item: pytest.Item) -> bool:
+        only_te = self.issue.te or self.match.te
+        return self.match.covers(item.name) and (not only_te or target_of(item).name == "te")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -30,43 +41,52 @@ def pytest_configure(config: pytest.Config) -> None:
         "capability": dotted(gpu.capability) if gpu else None,
     }
     try:
-        issues = {
-            issue: path
-            for path in (*config.option.known_issues, SHIPPED)
-            for issue in known_issues.load(path)
-            if issue.applies(versions) and not (issue.in_kernels and context.machine.te.simulated)
-        }
+        found = [
+            (path, issue)
+            for path in dict.fromkeys([*config.option.known_issues, SHIPPED])
+            for listed in load(path)
+            if (issue := listed.narrowed_to(versions))
+            and not (issue.in_kernels and context.machine.te.simulated)
+        ]
     except BadFile as error:
         raise pytest.UsageError(f"unusable known-issues file {error}") from error
-    config.pluginmanager.register(KnownIssues(issues, context.machine))
+    config.stash[ISSUES] = [issue for _, issue in found]
+    patterns = [Pattern(path, i, match) for path, i in found for match in i.match if match.check]
+    config.pluginmanager.register(KnownIssues(patterns, context.machine))
+
+
+@pytest.fixture(scope="session")
+def known_issues(pytestconfig: pytest.Config) -> list[Issue]:
+    """Those that apply to this run, each with only the matches that do. A site's come first."""
+    return pytestconfig.stash[ISSUES]
 
 
 class KnownIssues:
-    def __init__(self, issues: dict[Issue, Path], machine: Machine) -> None:
-        self.issues, self.machine = issues, machine
-        self.expected: dict[str, list[Issue]] = {}
+    def __init__(self, patterns: list[Pattern], machine: Machine) -> None:
+        self.patterns, self.machine = patterns, machine
+        self.expected: dict[str, list[Pattern]] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if is_check(item) and (found := [i for i in self.issues if _covers(i, item)]):
+        if is_check(item) and (found := [p for p in self.patterns if p.covers(item)]):
             self.expected[item.nodeid] = found
-            fatal = [issue for issue in found if issue.fatal]
-            reason, strict = _reason((fatal or found)[0]), any(map(self._must_fail, found))
+            fatal = [pattern for pattern in found if pattern.issue.fatal]
+            reason, strict = (fatal or found)[0].issue.summary, any(map(self._must_fail, found))
             item.add_marker(pytest.mark.xfail(reason=reason, strict=strict, run=not fatal))
 
-    def _must_fail(self, issue: Issue) -> bool:
+    def _must_fail(self, pattern: Pattern) -> bool:
         """A shipped entry is strict only on kernels and releases on which it was reproduced."""
-        if self.issues[issue] != SHIPPED:
+        if pattern.path != SHIPPED:
             return True
-        reproduced = issue.seen_on_gpu or self.machine.te.simulated
+        reproduced = pattern.issue.seen_on_gpu or self.machine.te.simulated
         return reproduced and not te_is_newer_than_known(self.machine)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config = session.config
         if any(CHECKS.is_relative_to(Path(arg).resolve()) for arg in config.args):
             config.stash[NOTES] += [
-                f"known issue matches no check: {issue.check} (in {path})"
-                for issue, path in self.issues.items()
-                if not any(_covers(issue, item) for item in config.stash.get(DEFINED, []))
+                f"known issue matches no check: {pattern.match.check} (in {pattern.path})"
+                for pattern in self.patterns
+                if not any(map(pattern.covers, config.stash.get(DEFINED, [])))
             ]
 
     @pytest.hookimpl(wrapper=True)
@@ -74,26 +94,16 @@ class KnownIssues:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
         report = yield
-        if call.excinfo and hasattr(report, "wasxfail") and item.nodeid in self.expected:
+        if not (call.excinfo and hasattr(report, "wasxfail")):
+            return report
+        if call.excinfo.errisinstance(pytest.xfail.Exception):  # Not run, or the check said so.
+            reason = report.wasxfail.removeprefix("reason: ")  # Older pytest adds this.
+            report.wasxfail = reason.replace("[NOTRUN]", "not run, as it is fatal:")
+        elif patterns := self.expected.get(item.nodeid):
             failure = call.excinfo.exconly()
-            if call.excinfo.errisinstance(pytest.xfail.Exception):
-                report.wasxfail = report.wasxfail.replace("[NOTRUN]", "not run, as it is fatal:")
-                return report
-            issue = next((i for i in self.expected[item.nodeid] if i.symptom in failure), None)
-            if issue:
-                report.wasxfail = _reason(issue)
+            if issue := next((p.issue for p in patterns if p.match.shows_in(failure)), None):
+                report.wasxfail = issue.summary
             else:
                 del report.wasxfail
                 report.outcome = "failed"
         return report
-
-
-def _covers(issue: Issue, item: pytest.Item) -> bool:
-    return issue.matches(item.name) and (not issue.te or target_of(item).name == "te")
-
-
-def _reason(issue: Issue) -> str:
-    ranges = {"TE": issue.te, "torch": issue.torch, "compute capability": issue.capability}
-    versions = [f"{name} {wanted}" for name, wanted in ranges.items() if wanted]
-    details = ", ".join([*versions, *filter(None, [issue.link])])
-    return f"{issue.reason} ({details})" if details else issue.reason
