@@ -110,7 +110,8 @@ def kernel(function):
 def _call(func, args, kwargs):
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
     tensors = _tensors([*args, *kwargs.values()])
-    if name == "_parse_to" or any(tensor.is_meta for tensor in tensors):
+    materializes = name.endswith("_like") and kwargs.get("device") is not None
+    if name == "_parse_to" or (not materializes and any(tensor.is_meta for tensor in tensors)):
         return func(*args, **kwargs)
     if name in _ANSWERS and tensors:
         return _ANSWERS[name](_where(tensors[0]))

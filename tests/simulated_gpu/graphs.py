@@ -55,7 +55,10 @@ class _Recorder(TorchDispatchMode):
             return NotImplemented  # A quantized tensor turns this into plain operations first.
         if operation is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("a value was read back while a graph was being captured")
-        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():  # Devices are judged by the call that led here.
+            return self._record(operation, args, kwargs or {})
+
+    def _record(self, operation, args, kwargs):
         if operation._schema.is_mutable and isinstance(args[0], torch.Tensor):
             self.overwritten.append((args[0].data, args[0].clone()))
         result = operation(*args, **kwargs)

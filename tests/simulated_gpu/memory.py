@@ -43,3 +43,15 @@ def restored(storage, location):
     device = torch.cuda.current_device() if index is None else index
     storage.allocation = Allocation(device, storage.nbytes())
     return storage
+
+
+def cloned(clone):
+    """`deepcopy` clones storages where no mode sees it."""
+
+    def on_same_device(storage):
+        copy = clone(storage)
+        if hasattr(storage, "allocation"):
+            copy.allocation = Allocation(storage.allocation.device, copy.nbytes())
+        return copy
+
+    return on_same_device

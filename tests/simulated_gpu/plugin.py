@@ -28,6 +28,7 @@ torch.Generator = devices.Generator
 torch.Tensor._make_wrapper_subclass = partial(_wrapper_on_cpu, torch.Tensor._make_wrapper_subclass)
 torch.autograd._engine_run_backward = devices.backward_pass(torch.autograd._engine_run_backward)
 torch.distributed.init_process_group = partial(_over_gloo, torch.distributed.init_process_group)
+torch.UntypedStorage.clone = memory.cloned(torch.UntypedStorage.clone)
 torch.serialization.register_package(0, memory.saved_location, memory.restored)
 nvml.install(pytest.MonkeyPatch(), CARD)
 if CARD.mig:

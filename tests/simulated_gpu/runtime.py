@@ -52,6 +52,7 @@ def functions(card):
         "is_bf16_supported": lambda **_: major >= 8,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+        "manual_seed": torch.default_generator.manual_seed,
         "memory_allocated": lambda device=None: memory.Allocation.allocated,
         "max_memory_allocated": lambda device=None: memory.Allocation.peak,
         "reset_peak_memory_stats": memory.reset_peak,

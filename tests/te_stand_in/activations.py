@@ -15,21 +15,39 @@ PLAIN = {
     "srelu": lambda x: torch.relu(x) ** 2,
     "silu": F.silu,
 }
-GATED = {"geglu": "gelu", "qgeglu": "qgelu", "reglu": "relu", "sreglu": "srelu", "swiglu": "silu"}
+GATED = {
+    "geglu": PLAIN["gelu"],
+    "glu": torch.sigmoid,
+    "qgeglu": PLAIN["qgelu"],
+    "reglu": PLAIN["relu"],
+    "sreglu": PLAIN["srelu"],
+    "swiglu": PLAIN["silu"],
+}
 
 
 def activate(name, x):
     if name in PLAIN:
         return PLAIN[name](x)
     first, second = x.chunk(2, dim=-1)
-    return PLAIN[GATED[name]](first) * second
+    return GATED[name](first) * second
+
+
+def _clamped(limit, alpha, offset, x):
+    first, second = x.chunk(2, dim=-1)
+    first = first.clamp(max=limit)
+    return first * torch.sigmoid(alpha * first) * (second.clamp(-limit, limit) + offset)
+
+
+def derivative(function, dy, x):
+    # TE's offloading and recomputation hooks must not see what a kernel keeps.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: t):
+        x = x.detach().float().requires_grad_()
+        y = function(x)
+        return torch.autograd.grad(y, x, dy.float().reshape(y.shape))[0]
 
 
 def _gradient(name, dy, x):
-    with torch.enable_grad():
-        x = x.detach().float().requires_grad_()
-        y = activate(name, x)
-        return torch.autograd.grad(y, x, dy.float().reshape(y.shape))[0]
+    return derivative(partial(activate, name), dy, x)
 
 
 def _launch_gated(name, x, quantizer, inputs):
@@ -55,8 +73,20 @@ def _backward_with_bias(name, dy, x, quantizer):
     return [casts.column_sums(dx, x.dtype), casts.emit(dx, quantizer, x.dtype)]
 
 
+def clamped_swiglu(x, quantizer, limit=7.0, alpha=1.702, glu_linear_offset=1.0):
+    _launch_gated("swiglu", x, quantizer, inputs=2)
+    return casts.emit(_clamped(limit, alpha, glu_linear_offset, x.float()), quantizer, x.dtype)
+
+
+def clamped_dswiglu(dy, x, quantizer, limit=7.0, alpha=1.702, glu_linear_offset=1.0):
+    _launch_gated("swiglu", x, quantizer, inputs=3)
+    dx = derivative(partial(_clamped, limit, alpha, glu_linear_offset), dy, x)
+    return casts.emit(dx, quantizer, x.dtype)
+
+
 KERNELS = (
-    {name: partial(_forward, name) for name in PLAIN | GATED}
+    {"clamped_swiglu": clamped_swiglu, "clamped_dswiglu": clamped_dswiglu}
+    | {name: partial(_forward, name) for name in PLAIN | GATED}
     | {f"d{name}": partial(_backward, name) for name in PLAIN | GATED}
     | {f"dbias_d{name}": partial(_backward_with_bias, name) for name in PLAIN}
 )

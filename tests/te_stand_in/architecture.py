@@ -10,6 +10,8 @@ RELEASE = tuple(map(int, metadata.version("transformer_engine").split(".")[:2]))
 
 GEMM_TAKES_ANY_LAYOUT = CAPABILITY[0] in (10, 11)
 KEEPS_TRANSPOSE = not GEMM_TAKES_ANY_LAYOUT if RELEASE >= (2, 3) else CAPABILITY < (10, 0)
+# Before, a cast fills the copies that its output has, whatever the quantizer asks for.
+CAST_SETS_USAGE = RELEASE >= (2, 7)
 IS_SM120 = CAPABILITY[0] == 12
 SM120_SHARED_MEMORY = 101376
 

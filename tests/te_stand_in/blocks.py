@@ -1,28 +1,20 @@
 """Block scaling, MXFP8 and NVFP4, in the memory layouts of TE's tensors."""
 
-import inspect
-from importlib import import_module
-
 import torch
 import torch.nn.functional as F
 
-from simulated_gpu.cublas import swizzled_offsets
-from te_stand_in.architecture import IS_SM120, RELEASE, refuse_launch
-from te_stand_in.tensors import rows
+from simulated_gpu.cublas import require, swizzled_offsets, widened
+from te_stand_in.architecture import CAPABILITY, IS_SM120, RELEASE, refuse_launch
+from te_stand_in.tensors import rows, torch_dtype
 
 FLOAT_MAX = torch.finfo(torch.float32).max
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
-# For each quantizer: its file, its tensor and the width of its blocks.
-_KINDS = {
-    "Float8BlockQuantizer": ("float8_blockwise_tensor", "Float8BlockwiseQTensor", 128),
-    "MXFP8Quantizer": ("mxfp8_tensor", "MXFP8Tensor", 32),
-    "NVFP4Quantizer": ("nvfp4_tensor", "NVFP4Tensor", 16),
-}
+WIDTHS = {"Float8BlockQuantizer": 128, "MXFP8Quantizer": 32, "NVFP4Quantizer": 16}
 
 
 def handles(quantizer):
-    return type(quantizer).__name__ in _KINDS
+    return type(quantizer).__name__ in WIDTHS
 
 
 def is_blocked(x):
@@ -39,23 +31,39 @@ def _spread(scales, height, width, shape):
     return tiles.reshape(len(scales) * height, scales.shape[1] * width)[: shape[0], : shape[1]]
 
 
-def _e4m3(x):
-    return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+def _to_fp8(x, fp8=torch.float8_e4m3fn):
+    top = torch.finfo(fp8).max
+    return x.clamp(-top, top).to(fp8).view(torch.uint8)
 
 
-def _from_e4m3(codes):
-    return codes.view(torch.float8_e4m3fn).float()
+def _from_fp8(codes, fp8=torch.float8_e4m3fn):
+    return widened(codes.view(fp8))
+
+
+def _as_for_e4m3(maxima, fp8):
+    """E5M2's largest value is 128 times that of E4M3, so the same scale rules serve both."""
+    return maxima / 128 if fp8 == torch.float8_e5m2 else maxima
+
+
+def _exact_scale(maxima, largest=FLOAT_MAX):
+    scale = torch.div(torch.tensor(448.0), maxima).nan_to_num(posinf=largest)
+    return scale.where((maxima > 0) & maxima.isfinite(), 1)
 
 
 def block_scale(maxima):
-    scale = torch.div(torch.tensor(448.0), maxima).clamp(max=FLOAT_MAX)
-    return torch.exp2(scale.frexp().exponent - 1.0).where(maxima > 0, 1)
+    return torch.exp2(_exact_scale(maxima).frexp().exponent - 1.0)
 
 
-def _block_scaling(x, quantizer, columnwise):
-    height = 128 if quantizer.block_scaling_dim == 2 else 1
-    scale = block_scale(block_maxima(x, height, 128))
-    codes = _e4m3(x * _spread(scale, height, 128, x.shape))
+def _block_scaling(x, dtype, quantizer, columnwise):
+    height, fp8 = 128 if quantizer.block_scaling_dim == 2 else 1, torch_dtype(quantizer.dtype)
+    maxima = _as_for_e4m3(block_maxima(x, height, 128).clamp(min=quantizer.amax_epsilon), fp8)
+    if quantizer.force_pow_2_scales:
+        scale = block_scale(maxima)
+    else:
+        emulated = CAPABILITY >= (10, 0) and RELEASE >= (2, 9)
+        require(not emulated, "block scaling runs as MXFP8 here, and needs power of two scales")
+        scale = _exact_scale(maxima, torch.finfo(dtype).max)
+    codes = _to_fp8(x * _spread(scale, height, 128, x.shape), fp8)
     return codes, 1 / (scale if height > 1 else scale.T), None
 
 
@@ -68,12 +76,13 @@ def from_e8m0(codes):
     return codes.view(torch.float8_e8m0fnu).float()
 
 
-def _mxfp8(x, quantizer, columnwise):
-    exponents = e8m0_exponent(block_maxima(x, 1, 32)).to(torch.uint8)
+def _mxfp8(x, dtype, quantizer, columnwise):
+    fp8 = torch_dtype(quantizer.dtype)
+    exponents = e8m0_exponent(_as_for_e4m3(block_maxima(x, 1, 32), fp8)).to(torch.uint8)
     divisors = from_e8m0(exponents)
     if RELEASE < (2, 13):
         divisors = divisors.where(exponents > 0, 1)
-    codes = _e4m3(x / _spread(divisors, 1, 32, x.shape))
+    codes = _to_fp8(x / _spread(divisors, 1, 32, x.shape), fp8)
     return (codes.T, exponents.T, None) if columnwise else (codes, exponents, None)
 
 
@@ -92,15 +101,17 @@ def transform(x, quantizer):
     return (x.reshape(-1, 16) @ quantizer.rht_matrix.float()).view(x.shape).bfloat16().float()
 
 
-def _nvfp4(x, quantizer, columnwise):
+def _nvfp4(x, dtype, quantizer, columnwise):
+    require(dtype == torch.bfloat16 or not quantizer.with_rht, "RHT is only supported for bfloat16")
     if columnwise and quantizer.with_rht:
         if IS_SM120 and RELEASE <= (2, 15) and x.shape[0] % 128 == x.shape[1] % 64 == 0:
             refuse_launch("rht_gemm_ntt_w_sfc")
         x = transform(x, quantizer)
     height, amax = 16 if quantizer.with_2d_quantization else 1, x.abs().max().reshape(1)
     overall = torch.div(torch.tensor(2688.0), amax).clamp(max=FLOAT_MAX).where(amax > 0, 1)
-    scales = _e4m3(block_maxima(x, height, 16) * (overall * (1 / 6))).repeat_interleave(height, 0)
-    factors = (1 / (_from_e4m3(scales) * (1 / overall))).clamp(max=FLOAT_MAX)
+    scales = _to_fp8(block_maxima(x, height, 16) * (overall * (1 / 6)))
+    scales = scales.repeat_interleave(height, 0)
+    factors = (1 / (_from_fp8(scales) * (1 / overall))).clamp(max=FLOAT_MAX)
     codes = fp4_codes(x * _spread(factors, 1, 16, x.shape), quantizer.stochastic_rounding)
     if IS_SM120 and ((2, 18) if quantizer.stochastic_rounding else (2, 8)) >= RELEASE:
         codes = codes * 0  # The conversion instruction is missing, and the kernel only prints that.
@@ -115,25 +126,39 @@ def _scale_shape(quantizer, shape, columnwise):
     return (4 * height, 128 * length) if columnwise else (128 * height, 4 * length)
 
 
-def one_copy(x, quantizer, columnwise):
+def empty_copy(shape, quantizer, columnwise):
     """Codes, padded scales and amax."""
-    width = _KINDS[type(quantizer).__name__][2]
-    matrix = (rows(x).T if columnwise else rows(x)).float()
-    if width < 128 and (matrix.shape[0] % width or matrix.shape[1] % width):
+    width = WIDTHS[type(quantizer).__name__]
+    scales_type = torch.float32 if width == 128 else torch.uint8
+    return (
+        torch.zeros(_codes_shape(shape, width, columnwise), dtype=torch.uint8),
+        torch.zeros(_scale_shape(quantizer, shape, columnwise), dtype=scales_type),
+        torch.zeros(1) if width == 16 else None,
+    )
+
+
+def _codes_shape(shape, width, columnwise):
+    if width < 128 and (shape[:-1].numel() % width or shape[-1] % width):
         raise RuntimeError(f"this recipe needs dimensions that are multiples of {width}")
-    if not matrix.numel():
-        matrix = torch.zeros(max(len(matrix), 128), max(matrix.shape[1], 128))
+    if columnwise and width != 32:
+        shape = (shape[-1], *shape[:-1]) if width == 128 else (shape[-1], shape[:-1].numel())
+    return (*shape[:-1], shape[-1] // 2) if width == 16 else shape
+
+
+def one_copy(x, quantizer, columnwise):
+    if not x.numel():
+        return empty_copy(x.shape, quantizer, columnwise)
+    width = WIDTHS[type(quantizer).__name__]
+    shape = _codes_shape(x.shape, width, columnwise)
+    matrix = (rows(x).T if columnwise else rows(x)).float()
     cast = {128: _block_scaling, 32: _mxfp8, 16: _nvfp4}[width]
-    codes, scales, amax = cast(matrix, quantizer, columnwise)
-    transposed = {128: [x.shape[-1], *x.shape[:-1]], 16: list(rows(x).T.shape)}
-    shape = transposed[width] if columnwise and width != 32 else list(x.shape)
-    shape[-1] //= 2 if width == 16 else 1
+    codes, scales, amax = cast(matrix, x.dtype, quantizer, columnwise)
     height, length = _scale_shape(quantizer, x.shape, columnwise)
     scales = F.pad(scales, (0, length - scales.shape[1], 0, height - scales.shape[0]))
-    codes = codes.contiguous().view(shape) if x.numel() else torch.zeros(shape, dtype=torch.uint8)
     if swizzles(quantizer):
         scales = swizzle(scales.T if columnwise and width == 32 else scales).view(height, length)
-    return codes, scales.contiguous(), amax
+    # `.data`, because TE's offloading would move the base of a view.
+    return codes.contiguous().view(shape).data, scales.contiguous().data, amax
 
 
 def swizzles(quantizer):
@@ -145,51 +170,6 @@ def swizzle(scales):
     flat = scales.new_empty(scales.numel())
     flat[swizzled_offsets(*scales.shape)] = scales
     return flat
-
-
-def quantize(x, quantizer, output=None):
-    fields = {}
-    for name, wanted in (
-        ("rowwise", quantizer.rowwise_usage),
-        ("columnwise", quantizer.columnwise_usage),
-    ):
-        copy = one_copy(x, quantizer, name == "columnwise") if wanted else (None,) * 3
-        fields |= dict(
-            zip((f"{name}_data", f"{name}_scale_inv", f"amax_{name}"), copy, strict=True)
-        )
-    fields["with_gemm_swizzled_scales"] = swizzles(quantizer)
-    if output is None:
-        return _construct(quantizer, x, fields)
-    for name, value in fields.items():
-        if hasattr(output, f"_{name}"):
-            setattr(output, f"_{name}", value)
-    return output
-
-
-def _construct(quantizer, x, fields):
-    file, name, _ = _KINDS[type(quantizer).__name__]
-    module = import_module(f"transformer_engine.pytorch.tensor.{file}")
-    storage = getattr(module, f"{name}Storage", None) or getattr(module, f"{name}Base")
-    formats = getattr(
-        import_module("transformer_engine_torch"), "Float8BlockScaleTensorFormat", None
-    )
-    offered = fields | {
-        "fp8_dtype": quantizer.dtype,
-        "fp4_dtype": quantizer.dtype,
-        "scale_dtype": getattr(quantizer, "scale_dtype", None),
-        "quantizer": quantizer,
-        "is_2D_scaled": getattr(quantizer, "block_scaling_dim", 1) == 2,
-        "data_format": getattr(formats, "GEMM_READY", None),
-        "fake_dtype": x.dtype,
-    }
-    accepted = inspect.signature(storage.__new__).parameters
-    options = {key: value for key, value in offered.items() if key in accepted}
-    if quantizer.internal:
-        return storage(**options)
-    options.pop("fake_dtype", None)
-    if "device" in inspect.signature(module.QuantizedTensor.__new__).parameters:
-        options["device"] = x.device
-    return getattr(module, name)(shape=x.shape, dtype=x.dtype, **options)
 
 
 def decode(x):
@@ -210,7 +190,9 @@ def dequantize(x, columnwise, read_e8m0=None):
     if codes is None:
         raise RuntimeError(f"the {side} copy is missing")
     if hasattr(x, "_is_2D_scaled"):
-        values = _from_e4m3(codes.flatten(1) if columnwise else rows(codes))
+        values = _from_fp8(
+            codes.flatten(1) if columnwise else rows(codes), torch_dtype(x._fp8_dtype)
+        )
         block = (scales, 128) if x._is_2D_scaled else (scales.T, 1)
         return values * _spread(*block, 128, values.shape)
     is_fp4 = hasattr(x, "_amax_rowwise")
@@ -220,6 +202,7 @@ def dequantize(x, columnwise, read_e8m0=None):
     if is_fp4:
         values = FP4[torch.stack([rows(codes) % 16, rows(codes) // 16], -1).flatten(1).long()]
         overall = getattr(x, f"_amax_{side}") / 2688
-        return values * _spread(_from_e4m3(scales), 1, 16, values.shape) * overall
-    values = rows(codes).T if columnwise else rows(codes)
-    return _from_e4m3(values) * _spread((read_e8m0 or from_e8m0)(scales), 1, 32, values.shape)
+        return values * _spread(_from_fp8(scales), 1, 16, values.shape) * overall
+    values = _from_fp8(rows(codes), torch_dtype(x._fp8_dtype))
+    values = values.T if columnwise else values
+    return values * _spread((read_e8m0 or from_e8m0)(scales), 1, 32, values.shape)

@@ -8,9 +8,16 @@ from importlib import import_module
 import torch
 from torch.distributed import ReduceOp
 
-from te_stand_in import blocks
-from te_stand_in.architecture import IS_SM120, KEEPS_TRANSPOSE, RELEASE, refuse_launch
-from te_stand_in.tensors import last_axis_first, rows, torch_dtype
+from simulated_gpu.cublas import require
+from te_stand_in import block_tensors, blocks
+from te_stand_in.architecture import (
+    CAST_SETS_USAGE,
+    IS_SM120,
+    KEEPS_TRANSPOSE,
+    RELEASE,
+    refuse_launch,
+)
+from te_stand_in.tensors import last_axis_first, overwrite, rows, torch_dtype
 
 FLOAT_MAX = torch.finfo(torch.float32).max
 
@@ -54,6 +61,8 @@ def _has_transpose(quantizer):
 
 
 def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memory=False):
+    if blocks.handles(quantizer):
+        return block_tensors.empty(quantizer, torch.Size(shape), dtype)
     if type(quantizer).__name__ not in ("Float8Quantizer", "Float8CurrentScalingQuantizer"):
         raise NotImplementedError(f"the stand-in has no {type(quantizer).__name__}")
     cls, signature = _constructor(quantizer.internal)
@@ -72,9 +81,19 @@ def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memo
 
 
 def quantize(x, quantizer, output=None, noop=None):
-    if noop is not None:
-        raise NotImplementedError("the stand-in has no weight caching inside CUDA graphs")
-    return emit(x.detach(), quantizer, x.dtype, output)
+    # The kernels of block scaling read the flag only from 2.8 on.
+    ignores_noop = RELEASE < (2, 8) and type(quantizer).__name__ == "Float8BlockQuantizer"
+    skippable = [] if noop is None or ignores_noop else _written_by_cast(output, quantizer)
+    before = [buffer.clone() for buffer in skippable]
+    output = emit(x.detach(), quantizer, x.dtype, output)
+    for buffer, content in zip(skippable, before, strict=True):
+        buffer.copy_(content.where(noop.reshape(()) == 1, buffer))
+    return output
+
+
+def _written_by_cast(output, quantizer):
+    held = [*getattr(output, "__dict__", {}).values(), is_delayed(quantizer) and quantizer.amax]
+    return [buffer.data for buffer in held if type(buffer) is torch.Tensor]
 
 
 def emit(values, quantizer, dtype, output=None):
@@ -82,7 +101,7 @@ def emit(values, quantizer, dtype, output=None):
     if quantizer is None:
         return values.to(dtype) if output is None else output.copy_(values)
     if blocks.handles(quantizer):
-        return blocks.quantize(values.to(dtype), quantizer, output)
+        return block_tensors.quantize(values.to(dtype), quantizer, output)
     if output is None:
         output = create_empty_quantized_tensor(quantizer, values.shape, dtype)
     _fill(output, values if is_delayed(quantizer) else values.to(dtype), quantizer)
@@ -102,21 +121,18 @@ def _fill(output, values, quantizer):
         if quantizer.force_pow_2_scales:
             scale = torch.exp2(scale.frexp().exponent - 1.0)
     codes = to_codes(values.float() * scale, fp8).contiguous()
-    output._data = _overwrite(output._data, codes) if _has_data(quantizer) else None
-    output._transpose = (
-        _overwrite(output._transpose, last_axis_first(codes)) if _has_transpose(quantizer) else None
-    )
-    output._transpose_invalid = output._transpose is None
-    output._fp8_dtype = quantizer.dtype
+    if CAST_SETS_USAGE:
+        data, transpose = _has_data(quantizer), _has_transpose(quantizer)
+        output._transpose_invalid, output._fp8_dtype = not transpose, quantizer.dtype
+        output._transpose = output._transpose if transpose else None
+    else:
+        data = output._data is not None
+        transpose = output._transpose is not None and not output._transpose_invalid
+    require(data or not codes.numel(), "Quantizing in only the columnwise direction not supported")
+    output._data = overwrite(output._data, codes if data else None)
+    if transpose:
+        output._transpose = overwrite(output._transpose, last_axis_first(codes))
     output._scale_inv.data.fill_(1 / scale)
-
-
-def _overwrite(old, new):
-    """In place where possible: others may hold the old buffer."""
-    if old is None:
-        return new
-    old.data.copy_(new.view_as(old))
-    return old
 
 
 def stored_values(x, columnwise):
@@ -132,10 +148,6 @@ def dequantize(x, dtype):
         return blocks.decode(x).view(x.size()).to(torch_dtype(dtype))
     values = stored_values(x, columnwise=x._data is None).float() * x._scale_inv.reshape(())
     return values.to(torch_dtype(dtype))
-
-
-def fp8_transpose(data, dtype, out=None):
-    return _overwrite(out, last_axis_first(data))
 
 
 def column_sums(x, dtype):
@@ -182,7 +194,6 @@ KERNELS = {
         create_empty_quantized_tensor,
         quantize,
         dequantize,
-        fp8_transpose,
         bgrad_quantize,
         split_quantize,
         fused_multi_quantize,

@@ -9,7 +9,7 @@ import torch
 
 from simulated_gpu import devices
 from simulated_gpu.cards import CARD
-from te_stand_in import activations, casts, gemm, norms, softmax
+from te_stand_in import activations, casts, dropout, gemm, layouts, norms, rope, softmax
 from te_stand_in.tensors import DTYPE_IDS
 
 NAME = "transformer_engine_torch"
@@ -32,7 +32,7 @@ def create(sources):
     for name, members in _enums_used_in(sources).items():
         values = {member: _VALUES.get(member, 100 + i) for i, member in enumerate(sorted(members))}
         setattr(module, name, enum.IntEnum(name, values, module=NAME))
-    for part in (activations, casts, gemm, norms, softmax):
+    for part in (activations, casts, dropout, gemm, layouts, norms, rope, softmax):
         for name, kernel in part.KERNELS.items():
             setattr(module, name, _outside_autograd(kernel))
     module.FP8TensorMeta = type("FP8TensorMeta", (), {})

@@ -3,8 +3,8 @@
 import torch
 
 from simulated_gpu.cublas import require, widened
-from te_stand_in import blocks, casts
-from te_stand_in.architecture import CAPABILITY, GEMM_TAKES_ANY_LAYOUT, IS_SM120
+from te_stand_in import activations, blocks, casts
+from te_stand_in.architecture import CAPABILITY, GEMM_TAKES_ANY_LAYOUT, IS_SM120, RELEASE
 from te_stand_in.tensors import dense, rows, torch_dtype
 
 _NO_ALGORITHM = "Unable to find suitable cuBLAS GEMM algorithm"
@@ -51,7 +51,37 @@ def _block_product(A, transa, B, transb):
     require(left.shape[1] % (32 if "NVFP4" in kind else 16) == 0, _NO_ALGORITHM)
     require(len(left) % 8 == len(right) % 8 == 0, "a block-scaled GEMM needs multiples of 8")
     require(not (IS_SM120 and "MXFP8" in kind and (transb or not transa)), _NO_ALGORITHM)
+    if "NVFP4" not in kind:
+        types = {torch_dtype(x._fp8_dtype) for x in (A, B)}
+        require(types != {torch.float8_e5m2}, _NO_ALGORITHM)
     return left @ right.T
+
+
+def _matrix_shape(x):
+    """Also of a tensor that has only its column-wise copy."""
+    if not casts.is_quantized(x):
+        return x.shape[:-1].numel(), x.shape[-1]
+    names = (
+        ("_rowwise_data", "_columnwise_data") if blocks.is_blocked(x) else ("_data", "_transpose")
+    )
+    data, transposed = (getattr(x, name) for name in names)
+    packed = 2 if "NVFP4" in type(x).__name__ else 1
+    if data is None and "MXFP8" not in type(x).__name__:
+        return transposed.shape[1:].numel() * packed, len(transposed)
+    height, length = _matrix_shape(transposed if data is None else data)
+    return height, length * packed
+
+
+def _product_or_zeros(A, transa, B, transb, fast):
+    """TE does not call cuBLAS without tokens, so none of its rules apply."""
+    a, b = _matrix_shape(A), _matrix_shape(B)
+    if 0 in a or 0 in b:
+        return torch.zeros(b[transb], a[not transa])
+    return product(A, transa, B, transb, fast)
+
+
+def _bias_gradient(dy, dtype):
+    return casts.column_sums(_tf32(dense(dy)), dtype)
 
 
 def generic_gemm(
@@ -59,20 +89,42 @@ def generic_gemm(
     workspace, workspace_size, accumulate, use_split_accumulator,
     comm_overlap=None, comm_type=None, extra_output=None, bulk_overlap=False, alpha=1.0, beta=None,
 ):  # fmt: skip
-    if gelu or comm_overlap:
-        raise NotImplementedError("the stand-in has no GELU epilogue and no overlapped GEMM")
+    if comm_overlap:
+        raise NotImplementedError("the stand-in has no overlapped GEMM")
+    require(accumulate or not beta, "Trying to use non-zero beta while not accumulating")
     dtype = torch_dtype(out_dtype) if out_dtype is not None else (A if D is None else D).dtype
-    result = product(A, transa, B, transb, fast=not use_split_accumulator) * alpha
+    require(D is None or casts.is_quantized(D) or D.dtype == dtype, "GEMM output has invalid dtype")
+    result = _product_or_zeros(A, transa, B, transb, fast=not use_split_accumulator) * alpha
     if not transb:
         result = result.view(*B.size()[:-1], result.shape[-1]).clone()
-    if accumulate:
+    if accumulate and beta != 0:
         result += D.float() * (1.0 if beta is None else beta)
-    has_bias, bias_gradient = bias is not None and bias.numel() > 0, None
+    has_bias, bias_gradient, before_gelu = bias is not None and bias.numel() > 0, None, None
     if has_bias and grad:
-        bias_gradient = casts.column_sums(_tf32(dense(B)), dtype)
+        bias_gradient = _bias_gradient(B, dtype)
     elif has_bias:
         result += bias.float()
-    return [casts.emit(result, quantizer, dtype, D), bias_gradient, None, extra_output]
+    if gelu and grad:
+        result = activations.derivative(activations.PLAIN["gelu"], result, gelu_in).view_as(result)
+    elif gelu:
+        require(not hasattr(A, "_is_2D_scaled"), "block scaling has no GELU epilogue")
+        before_gelu = result.to(torch_dtype(bias_type) if casts.is_quantized(A) else dtype)
+        result = activations.PLAIN["gelu"](result)
+    if quantizer is not None:
+        require(not accumulate, "Accumulation mode not supported with FP8 GEMM output")
+        result = _before_output_cast(result, A, quantizer, dtype)
+    return [casts.emit(result, quantizer, dtype, D), bias_gradient, before_gelu, extra_output]
+
+
+def _before_output_cast(result, A, quantizer, dtype):
+    """cuBLAS writes FP8 only with one known scale. From 2.8 on, TE casts the rest afterwards."""
+    per_tensor = casts.is_quantized(A) and not blocks.is_blocked(A)
+    if per_tensor and casts.is_delayed(quantizer):
+        return result
+    require(RELEASE >= (2, 8) or (per_tensor and not blocks.handles(quantizer)), _NO_ALGORITHM)
+    # Current scaling's `scale` is passed to cuBLAS, and in 2.7 it is uninitialized memory.
+    require(RELEASE != (2, 7), "TE would cast this output with an unset scale")
+    return result.to(dtype)
 
 
 def te_general_grouped_gemm(
@@ -81,9 +133,9 @@ def te_general_grouped_gemm(
 ):  # fmt: skip
     outputs = rows(D[0]).split(list(sizes)) if single_output else D
     for a, b, out, bias in zip(A, B, outputs, biases, strict=True):
-        result = product(a, transa, b, transb, fast=not use_split_accumulator)
+        result = _product_or_zeros(a, transa, b, transb, fast=not use_split_accumulator)
         if bias.numel() and grad:
-            bias.copy_(casts.column_sums(_tf32(dense(b)), bias.dtype))
+            bias.copy_(_bias_gradient(b, bias.dtype))
         elif bias.numel():
             result += bias.float()
         out.copy_(result + out if accumulate else result)

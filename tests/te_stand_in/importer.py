@@ -53,6 +53,14 @@ class _OnCard(ast.NodeTransformer):
             return ast.BoolOp(ast.Or(), [node, _expression("__pretend__.is_compiling()")])
         return self.generic_visit(node)
 
+    def visit_Call(self, node):
+        match node.func:
+            case ast.Attribute(attr="record_stream"):
+                return ast.Constant(None)
+            case ast.Attribute(value=ast.Name("torch")):  # Pinning needs a driver.
+                node.keywords = [given for given in node.keywords if given.arg != "pin_memory"]
+        return self.generic_visit(node)
+
 
 class _ToCpu(_OnCard):
     replaced = _REPLACED_FUNCTIONS | _EVERY_RECIPE
@@ -78,7 +86,7 @@ class _ToCpu(_OnCard):
                 del node.args[1:]  # A CPU has no index.
             case ast.Attribute(attr="is_autocast_enabled"):
                 node.args = [ast.Constant("cpu")]
-        return self.generic_visit(node)
+        return super().visit_Call(node)
 
 
 class _RewritingLoader(SourceFileLoader):

@@ -48,4 +48,12 @@ def rmsnorm_bwd(dy, x, rsigma, weight, sm_margin, zero_centered):
     return [dx.to(x.dtype).view(x.shape), dweight]
 
 
-KERNELS = {k.__name__: k for k in (layernorm_fwd, layernorm_bwd, rmsnorm_fwd, rmsnorm_bwd)}
+def rmsnorm_bwd_add(dy, x, add, rsigma, weight, sm_margin, zero_centered):
+    dx, dweight = _backward(dy, rows(x).float(), rsigma, weight, zero_centered)
+    return [(dx + rows(add)).to(x.dtype).view(x.shape), dweight]
+
+
+KERNELS = {
+    kernel.__name__: kernel
+    for kernel in (layernorm_fwd, layernorm_bwd, rmsnorm_fwd, rmsnorm_bwd, rmsnorm_bwd_add)
+}

@@ -12,10 +12,11 @@ _TYPES = {
     "kFloat8E5M2": (8, torch.float8_e5m2),
 }
 DTYPE_IDS = {name: number for name, (number, _) in _TYPES.items()}
+_TORCH_TYPES = dict(_TYPES.values())
 
 
 def torch_dtype(te_dtype):
-    return dict(_TYPES.values())[int(te_dtype)]
+    return _TORCH_TYPES[int(te_dtype)]
 
 
 def rows(x):
@@ -29,3 +30,11 @@ def dense(x):
 
 def last_axis_first(data):
     return data.movedim(-1, 0).contiguous()
+
+
+def overwrite(old, new):
+    """In place where possible: graphs and parameters hold the old buffer."""
+    if old is None or new is None:
+        return new
+    old.data.copy_(new.view_as(old))
+    return old
