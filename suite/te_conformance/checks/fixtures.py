@@ -5,11 +5,15 @@ from collections.abc import Callable
 
 import pytest
 
+from te_conformance.checks.rows import Grid
+from te_conformance.judge.measure import Expectations
 from te_conformance.judge.training import largest_value
 from te_conformance.spec import Precision
+from te_conformance.store.known_issues import Issue
 from te_conformance.store.results import Evidence, Operand, Training
-from te_conformance.targets.base import Target
+from te_conformance.targets.base import Configurable, Target
 from te_conformance.workloads.gpt import GPT, Size
+from te_conformance.workloads.grid_search import Search
 from te_conformance.workloads.training import SEED, Run, Trained, train
 from te_conformance.workloads.training_stack import StackBuilder
 
@@ -42,6 +46,23 @@ def trained(
 @pytest.fixture
 def new_stack(target: Target, precision: Precision, seed: int) -> StackBuilder:
     return StackBuilder(target, precision, seed)
+
+
+@pytest.fixture(scope="session")
+def searches() -> dict[str, Search]:
+    return {}
+
+
+@pytest.fixture
+def grid(
+    target: Configurable,
+    searches: dict[str, Search],
+    known_issues: list[Issue],
+    seed: int,
+    expect: Expectations,
+) -> Grid:
+    """One search serves all rows, so that each smaller row runs only once."""
+    return Grid(searches.setdefault(target.name, Search(target, seed, known_issues)), expect)
 
 
 def _curves(run: Run, size: Size, precision: Precision) -> Training:

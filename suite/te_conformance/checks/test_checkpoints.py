@@ -39,17 +39,3 @@ def test_scales_and_history_survive_a_checkpoint(
     saved, loaded = trained.save(), new_stack()
     loaded.load(saved)
     expect(*all_equal(loaded.scales(), wanted, "a checkpoint holds the scales and their history"))
-
-
-@pytest.mark.te
-@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
-def test_a_checkpoint_loads_into_fp8_weights(
-    new_stack: StackBuilder, precision: Precision, expect: Expectations
-) -> None:
-    trained = new_stack()
-    trained.train(range(3))
-    saved, wanted = trained.save(), trained.run(3)
-    in_fp8 = new_stack(stored_as=precision.recipe)
-    in_fp8.load(saved)
-    why = "loading casts each weight as the next forward pass would have"
-    expect(*all_equal(in_fp8.run(3), wanted, why))

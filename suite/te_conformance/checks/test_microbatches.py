@@ -1,7 +1,5 @@
 """Gradient accumulation and weight caching are correct, in any microbatch order."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import Tensor, nn
@@ -14,15 +12,13 @@ from te_conformance.judge.modules import judge_fp8_linear, linear_products
 from te_conformance.reference import scaling
 from te_conformance.reference.formats import FORMATS
 from te_conformance.spec import BF16, CURRENT, DELAYED, OPERANDS, Linear, Precision
-from te_conformance.targets.base import Recompute, TeOptions
+from te_conformance.targets.base import TeOptions
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data, Problem
 from te_conformance.workloads.training_stack import (
     MAGNITUDES,
     StackBuilder,
     Trace,
-    TrainingStack,
-    numbered,
 )
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
@@ -58,40 +54,6 @@ def test_a_later_forward_pass_does_not_reach_an_earlier_backward_pass(
 
     why = "a backward pass uses the operands and scales that its own forward pass saved"
     expect(*all_equal(first_of([2, 6, 3]), first_of([2]), why))
-
-
-@pytest.mark.te
-@pytest.mark.parametrize("precision", [CURRENT])  # A delayed scale moves between microbatches.
-@pytest.mark.parametrize("schedule", ["in_order", "after_evaluation", "recomputed_forwards_first"])
-def test_cached_weights_equal_freshly_cast_ones(
-    target: Recompute,
-    new_stack: StackBuilder,
-    precision: Precision,
-    schedule: str,
-    expect: Expectations,
-) -> None:
-    def forward(stack: TrainingStack, first: bool | None, x: Tensor) -> Tensor:
-        parts = partial(stack.through_parts, is_first_microbatch=first)
-        with target.autocast(precision.recipe):
-            return target.recompute(parts, x, True) if "recomputed" in schedule else parts(x)
-
-    def step(stack: TrainingStack, index: int, flags: list[bool | None]) -> Trace:
-        if schedule == "after_evaluation":
-            stack.evaluate(index, partial(forward, stack, flags[0]))
-        batches = [stack.batch(index + i) for i in range(len(flags))]
-        outputs = (forward(stack, flag, b.x) for flag, b in zip(flags, batches, strict=True))
-        pairs = zip(batches, list(outputs) if "first" in schedule else outputs, strict=True)
-        results = [stack.backward(batch, y) for batch, y in pairs]
-        return {
-            name: torch.stack([r[name] for r in results]) for name in results[0]
-        } | stack.update()
-
-    def train(flags: list[bool | None]) -> Trace:
-        stack = new_stack()
-        return numbered({index: step(stack, index, flags) for index in range(3)})
-
-    why = "within a step the weights do not change, so neither does their cast"
-    expect(*all_equal(train([True, False, False]), train([None] * 3), why))
 
 
 @pytest.mark.te

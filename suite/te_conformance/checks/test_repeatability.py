@@ -86,7 +86,7 @@ def test_memory_and_checkpoints_do_not_grow_under_recompute(
     def train_and_evaluate(stack: TrainingStack) -> None:
         def forward(x: Tensor) -> Tensor:
             with target.autocast(precision.recipe):
-                return target.recompute(stack.model, x, reentrant=True)
+                return target.checkpoint(stack.model, x)
 
         stack.step(0, forward)
         stack.evaluate(1, forward)

@@ -59,6 +59,13 @@ class Expectations:
         __tracebackhide__ = True
         if not measures:
             raise AssertionError("nothing was measured")
+        self.record(*measures)
+        missed = [str(measure) for measure in measures if not measure.passed]
+        if missed:
+            more = [f"and {len(missed) - SHOWN} more"] if len(missed) > SHOWN else []
+            raise AssertionError("\n".join(missed[:SHOWN] + more))
+
+    def record(self, *measures: Measure) -> None:
         for measure in measures:
             if (measure.low, measure.high) == (-math.inf, math.inf):
                 raise ValueError(f"{measure.subject!r} cannot fail: give it `low` or `high`")
@@ -66,7 +73,3 @@ class Expectations:
             self.closest[measure.subject] = max(
                 before, measure, key=lambda m: (not m.passed, m.used)
             )
-        missed = [str(measure) for measure in measures if not measure.passed]
-        if missed:
-            more = [f"and {len(missed) - SHOWN} more"] if len(missed) > SHOWN else []
-            raise AssertionError("\n".join(missed[:SHOWN] + more))

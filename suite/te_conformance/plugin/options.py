@@ -8,6 +8,7 @@ import pytest
 from te_conformance.cli.values import duration, gpu_count
 from te_conformance.machine.capabilities import WHY_NOT, dotted
 from te_conformance.spec import BLOCK_RECIPES
+from te_conformance.spec.grid import Row
 from te_conformance.targets.registry import TARGETS
 
 REQUIREMENTS = [*WHY_NOT, "baseline"]
@@ -17,6 +18,7 @@ SUBJECTS = {
     "scaling": "casts, scales and amax history",
     "training": "a GPT trained to a loss threshold",
     "state": "multi-step behaviour: resume, recompute, caches, graphs",
+    "grid": "TE's options and ways of calling, in generated combinations",
     "distributed": "several ranks; on GPUs it needs two",
     "hardware": "the tensor cores' accumulator, and a soak test",
 }
@@ -67,6 +69,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         help="a file or folder of your own checks, to run beside ours; write it as --checks=PATH",
     )
+    add(
+        "--row",
+        type=row,
+        metavar="ID",
+        action="append",
+        default=[],
+        help="a row to run in place of the grid's own, such as Linear-delayed-no_grad; repeatable",
+    )
     add("--seed", type=seed, default=1234, help="seeds tensors and Hypothesis (default: 1234)")
     add("--cpu", action="store_true", help="test the CPU even where there is a GPU")
     add("--soak", type=duration, default=4.0, help="such as 90s, 10m or 2h; targets share it")
@@ -97,6 +107,13 @@ def seed(text: str) -> int:
     if not 0 <= int(text) < 2**32:
         raise ValueError(text)
     return int(text)
+
+
+def row(text: str) -> Row:
+    try:
+        return Row.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def requirement(text: str) -> str:

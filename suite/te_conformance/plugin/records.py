@@ -14,7 +14,7 @@ from te_conformance.paths import RUN_INI
 from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.options import SUBJECTS
 from te_conformance.plugin.safety import REPEATED
-from te_conformance.plugin.selection import is_check, is_custom, target_of
+from te_conformance.plugin.selection import is_check, is_custom, parameters, target_of
 from te_conformance.store.results import CUSTOM, Check, Evidence, Measured, Outcome
 
 KINDS = [*SUBJECTS, "benchmark"]
@@ -127,6 +127,8 @@ def _rerun(item: pytest.Item) -> str:
     command += [f"--level={option.level}", f"--seed={option.seed}"]
     command += [f"--target={target_of(item).name}"] * bool(option.target) + ["--cpu"] * option.cpu
     command += [f"--known-issues={path}" for path in option.known_issues]
+    if "row" in fixtures and option.row:
+        command.append(f"--row={parameters(item)['row']}")
     if "timed" in fixtures:
         command += item.config.stash[BASELINES].options
     if "soak_seconds" in fixtures:

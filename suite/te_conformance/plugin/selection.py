@@ -13,6 +13,7 @@ from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS
 from te_conformance.plugin.session import CONTEXT, NOTES
 from te_conformance.spec import ModuleSpec, Precision, Recipe, label
+from te_conformance.spec.grid import Row
 from te_conformance.targets import base
 
 TARGET_NAME = "te_conformance_target_name"
@@ -150,6 +151,8 @@ def _is_on(machine: Machine, device: str, gib: tuple[float, float] = (0, math.in
 
 
 def _specs_in(value: object) -> Iterator[object]:
+    if isinstance(value, Row):
+        value = value.precision
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield value
         for field in dataclasses.fields(value):
@@ -162,6 +165,8 @@ def _implied_markers(spec: object) -> Iterator[pytest.MarkDecorator]:
         yield from (pytest.mark.fp8, pytest.mark.quantized, pytest.mark.uses(spec.scaling))
         if spec.blocks:
             yield getattr(pytest.mark, spec.scaling)
+        if spec.te_only:
+            yield pytest.mark.te
     elif isinstance(spec, ModuleSpec):
         yield pytest.mark.uses.with_args(type(spec))
     elif isinstance(spec, Precision) and spec.dtype_name == "bf16":

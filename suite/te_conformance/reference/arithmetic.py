@@ -1,5 +1,6 @@
 """Two ways to evaluate a module in float64: exactly, and with the roundings of a precision."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -32,6 +33,14 @@ class Exact:
     def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
         return y + bias
 
+    def as_fp8(self, x: Tensor) -> Tensor:
+        """Marks a tensor that a GEMM writes in FP8."""
+        return x
+
+    def with_fp8_gradient(self, x: Tensor) -> Tensor:
+        """Marks a tensor whose gradient a GEMM writes in FP8."""
+        return x
+
 
 class Ideal(Exact):
     """Rounds wherever the precision allows it, and is exact in between.
@@ -61,13 +70,31 @@ class Ideal(Exact):
         # The weight gradient's GEMM may sum the bias gradient too, from its TF32 operand.
         return y + _Round.apply(bias.expand_as(y), torch.clone, _tf32)
 
+    def as_fp8(self, x: Tensor) -> Tensor:
+        return _Round.apply(x, partial(self.quantize, "input"), torch.clone)
+
+    def with_fp8_gradient(self, x: Tensor) -> Tensor:
+        return _Round.apply(x, torch.clone, partial(self.quantize, "gradient"))
+
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if self.precision.recipe is None:
             return self.matmul(x, weight.T)
+        if self.precision.recipe.backward:
+            return self._with_unquantized_backward(x, weight)
         if self.precision.recipe.blocks:
             return _BlockLinear.apply(x.flatten(0, -2), weight, self).unflatten(0, x.shape[:-1])
         casts = (partial(self.quantize, operand) for operand in OPERANDS)
         return _product(x, weight.T, *casts)
+
+    def _with_unquantized_backward(self, x: Tensor, weight: Tensor) -> Tensor:
+        assert self.precision.recipe is not None
+        cast_x = self.quantize("input", x.detach().flatten(0, -2)).view(x.shape)
+        cast_weight = self.quantize("weight", weight.detach())
+        if self.precision.recipe.backward == "dequantized":
+            x, weight = _standing_for(x, cast_x), _standing_for(weight, cast_weight)
+        return _standing_for(
+            self.matmul(self.store(x), self.store(weight).T), cast_x @ cast_weight.T
+        )
 
     def quantize(self, operand: Operand, x: Tensor, rows: Rows = ALL) -> Tensor:
         recipe = self.precision.recipe
@@ -76,6 +103,8 @@ class Ideal(Exact):
             return blocks.quantize(x, recipe, operand, self.generator, rows).values
         format = FORMATS[recipe.format_of(operand)]
         scale = scaling.scale_for(scaling.amax(x), format, recipe.margin)
+        if recipe.power_2_scales:
+            scale = 2.0 ** math.floor(math.log2(scale))
         return scaling.quantize(x[rows], format, scale)
 
     def quantize_columns(self, operand: Operand, x: Tensor, columns: Rows = ALL) -> Tensor:
@@ -96,6 +125,11 @@ class _BlockLinear(torch.autograd.Function):
         (x, weight), columns = ctx.saved_tensors, ctx.ideal.quantize_columns
         dx = ctx.ideal.quantize("gradient", dy) @ columns("weight", weight).T
         return dx, columns("gradient", dy) @ columns("input", x).T, None
+
+
+def _standing_for(x: Tensor, values: Tensor) -> Tensor:
+    """Has these values, and passes its gradient on to `x`."""
+    return _Round.apply(x, lambda _: values, torch.clone)
 
 
 def _tf32(x: Tensor) -> Tensor:

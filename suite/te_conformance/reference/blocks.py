@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from te_conformance.reference.formats import E2M1, E4M3, power_of_two_below
+from te_conformance.reference.formats import E2M1, E4M3, FORMATS, Fp8Format, power_of_two_below
 from te_conformance.reference.scaling import FP32_MAX, amax, fp32
 from te_conformance.spec import Operand, Recipe
 
@@ -44,8 +44,9 @@ def quantize(
     width, square = recipe.blocks.width, operand == "weight" and recipe.blocks.square_weights
     chosen = x[rows].double()
     largest = block_amax(x, width, width)[rows].double() if square else block_amax(chosen, 1, width)
-    rule = _RULES[recipe.scaling]
-    return rule(chosen, largest, amax(x), generator if operand == "gradient" else None)
+    random = generator if operand == "gradient" and recipe.stochastic else None
+    format = FORMATS[recipe.format_of(operand)]
+    return _RULES[recipe.scaling](chosen, largest, format, amax(x), random)
 
 
 def transposed(x: Tensor, recipe: Recipe, operand: Operand) -> Tensor:
@@ -83,22 +84,24 @@ def _fp32(x: Tensor) -> Tensor:
     return x.float().double()
 
 
-def _block_scaling(x: Tensor, largest: Tensor, *_: object) -> Blocks:
-    """The largest power of two that keeps a block within E4M3."""
-    scale = power_of_two_below(_fp32((E4M3.max / largest).clamp(max=FP32_MAX)))
+def _block_scaling(x: Tensor, largest: Tensor, format: Fp8Format, *_: object) -> Blocks:
+    """The largest power of two that keeps a block within format."""
+    scale = power_of_two_below(_fp32((format.max / largest).clamp(max=FP32_MAX)))
     scale = torch.where(largest > 0, scale, 1)
-    return Blocks(x * scale, E4M3.round(x * scale), 1 / scale)
+    return Blocks(x * scale, format.round(x * scale), 1 / scale)
 
 
-def _mxfp8(x: Tensor, largest: Tensor, *_: object) -> Blocks:
+def _mxfp8(x: Tensor, largest: Tensor, format: Fp8Format, *_: object) -> Blocks:
     """E8M0 scales. Unlike the OCP MX rule, TE rounds the scale up, so that nothing clips."""
-    needed = _fp32(largest * fp32(1 / E4M3.max))
+    needed = _fp32(largest * fp32(1 / format.max))
     below = power_of_two_below(needed)
     scales = torch.where(below < needed, 2 * below, below).clamp(2.0**-127, 2.0**127)
-    return Blocks(x / scales, E4M3.round(x / scales), scales)
+    return Blocks(x / scales, format.round(x / scales), scales)
 
 
-def _nvfp4(x: Tensor, largest: Tensor, overall: float, generator: torch.Generator | None) -> Blocks:
+def _nvfp4(
+    x: Tensor, largest: Tensor, _: Fp8Format, overall: float, generator: torch.Generator | None
+) -> Blocks:
     """An FP32 scale for the tensor brings each block's E4M3 scale into range."""
     top = E4M3.max * E2M1.max
     tensor_scale = fp32(min(top / overall, FP32_MAX)) if overall else 1.0
@@ -112,8 +115,8 @@ def _nvfp4(x: Tensor, largest: Tensor, overall: float, generator: torch.Generato
     return Blocks(scaled, elements, block_scales * overall / top)
 
 
-# Each takes the values, their blocks' amax, the tensor's amax, and a generator to round with.
-_RULES: dict[str, Callable[[Tensor, Tensor, float, torch.Generator | None], Blocks]] = {
+# Each takes the values, their blocks' amax, the FP8 format, the tensor's amax and a generator.
+_RULES: dict[str, Callable[[Tensor, Tensor, Fp8Format, float, torch.Generator | None], Blocks]] = {
     "block_scaling": _block_scaling,
     "mxfp8": _mxfp8,
     "nvfp4": _nvfp4,

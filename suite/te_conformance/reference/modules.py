@@ -25,6 +25,10 @@ def _gelu(x: Tensor) -> Tensor:
     return x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
+def _silu(x: Tensor) -> Tensor:
+    return x / 2 * (1 + torch.tanh(x / 2))
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": _gelu,
     "qgelu": lambda x: x / 2 * (1 + torch.tanh(0.851 * x)),
@@ -32,7 +36,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "srelu": lambda x: x * x * (x > 0),
     "geglu": _gelu,
     "reglu": lambda x: x * (x > 0),
-    "swiglu": lambda x: x / 2 * (1 + torch.tanh(x / 2)),
+    "silu": _silu,
+    "swiglu": _silu,
 }
 
 
@@ -67,7 +72,11 @@ class Formulas:
                 return self.layer(spec, x, padding)
 
     def norm(
-        self, spec: Norm | LayerNormLinear | LayerNormMLP | TransformerLayer, name: str, x: Tensor
+        self,
+        spec: Norm | LayerNormLinear | LayerNormMLP | TransformerLayer,
+        name: str,
+        x: Tensor,
+        eps: float = NORM_EPS,
     ) -> Tensor:
         gamma = self.weights[name + "weight"]
         if spec.zero_centered_gamma:
@@ -75,7 +84,7 @@ class Formulas:
         x = self.arithmetic.store(x)
         if spec.norm == "LayerNorm":
             x = x - x.mean(-1, keepdim=True)
-        x = x / (x.square().mean(-1, keepdim=True) + NORM_EPS).sqrt()
+        x = x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
         return self.arithmetic.store(x * gamma + self.weights.get(name + "bias", 0))
 
     def linear(self, name: str, x: Tensor, parts: tuple[str, ...] = ("",)) -> Tensor:

@@ -30,6 +30,11 @@ def cause_of(failure: Check, checks: Sequence[Check]) -> Cause:
         return Cause("a known issue that no longer shows", "Correct or remove its entry.")
     if failure.kind == CUSTOM:
         return Cause(f"what your check {failure.name} tests", "See the check's own message.")
+    if {check.kind for check in checks if check.outcome == "failed"} == {"grid"}:
+        step = (
+            "Run `-m grid` with that --row on the last good TE; list a fault with --known-issues."
+        )
+        return Cause("Transformer Engine, under the options named: only the grid fails", step)
     if failure.name == "test_soak":
         return Cause("the card or its cooling", _CARD)
     if "torch" in failed and (len(failed) > 1 or not passed):

@@ -51,6 +51,12 @@ class Recipe:
     amax_algo: Literal["max", "most_recent"] = "max"
     attention: bool = False
     """Whether attention itself runs in FP8 too."""
+    power_2_scales: bool = False
+    """Current scaling's `use_power_2_scales`. This and the next two are for `te` only."""
+    stochastic_rounding: bool = True
+    """For a recipe that has it."""
+    backward: Literal["high_precision", "dequantized"] | None = None
+    """TE's `backward_override`."""
 
     def __post_init__(self) -> None:
         if self.scaling not in RECIPES:
@@ -67,7 +73,11 @@ class Recipe:
 
     @property
     def stochastic(self) -> bool:
-        return self.blocks is not None and self.blocks.stochastic
+        return self.blocks is not None and self.blocks.stochastic and self.stochastic_rounding
+
+    @property
+    def te_only(self) -> bool:
+        return self.power_2_scales or not self.stochastic_rounding or self.backward is not None
 
     def format_of(self, operand: Operand) -> Format:
         if self.format == "HYBRID":
@@ -75,15 +85,17 @@ class Recipe:
         return self.format
 
     def __str__(self) -> str:
-        if self.bits < 8:  # Its format is that of the scales.
-            return self.scaling
         unusual = {
             "attention": self.attention,
             f"margin{self.margin}": self.margin != Recipe.margin,
             f"history{self.history}": self.history != Recipe.history,
             self.amax_algo: self.amax_algo != Recipe.amax_algo,
+            "power_2": self.power_2_scales,
+            "nearest": not self.stochastic_rounding,
+            f"{self.backward}_backward": self.backward,
         }
-        return "_".join([self.scaling, self.format.lower(), *filter(unusual.get, unusual)])
+        format = [self.format.lower()] * (self.bits == 8)  # NVFP4's is that of its scales.
+        return "_".join([self.scaling, *format, *filter(unusual.get, unusual)])
 
 
 @dataclass(frozen=True)

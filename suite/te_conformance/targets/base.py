@@ -1,8 +1,8 @@
 """The protocol that every target implements, and protocols for optional features."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -31,7 +31,19 @@ class BlockCast(NamedTuple):
 
 
 class Unavailable(Exception):
-    """This installation does not offer an optional kernel."""
+    """This installation does not offer an optional kernel or argument."""
+
+
+Slots = dict[str, list[tuple[nn.Module, str]]]
+"""For each weight or bias, the modules and attributes that hold its parts."""
+
+
+@dataclass
+class Work:
+    """How often a library did what costs time and changes no result when it is repeated."""
+
+    weight_casts: int = 0
+    scale_updates: dict[str, int] = field(default_factory=lambda: {"forward": 0, "backward": 0})
 
 
 @dataclass(frozen=True)
@@ -117,13 +129,45 @@ class SwizzledCasts(Target, Protocol):
 
 
 class Recompute(Target, Protocol):
-    def recompute(self, forward: Callable[[Tensor], Tensor], x: Tensor, reentrant: bool) -> Tensor:
-        """Calls `forward` under activation checkpointing."""
+    def checkpoint(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """As `te.checkpoint`."""
 
 
-class Graphs(Target, Protocol):
-    def graphed(self, module: nn.Module, sample: Tensor, recipe: Recipe) -> nn.Module:
-        """Replaces the module's forward and backward pass with CUDA graphs."""
+@runtime_checkable
+class Configurable(Recompute, Protocol):
+    """A target that runs the rows of the grid."""
+
+    def configure(self, module: str, arguments: Mapping[str, Any]) -> nn.Module:
+        """Its `forward` gives a list of outputs, and its `slots()` the `Slots` of its weights."""
+
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether the library itself says that it does not support the call."""
+
+    def repeatable(self, switches: Mapping[str, str]) -> AbstractContextManager[object]:
+        """Sets these switches, and avoids kernels whose bits can differ between equal calls."""
+
+    def storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:
+        """Modules built inside keep their matrices quantized."""
+
+    def overwrite_bytes(self, parameter: Tensor, values: Tensor) -> None:
+        """Replaces an FP8 parameter's storage, as a distributed optimizer's all-gather does."""
+
+    def graphed(
+        self,
+        modules: Sequence[nn.Module],
+        samples: Sequence[Tensor],
+        recipe: Recipe | None,
+        cached: bool,
+    ) -> None:
+        """Replaces the modules' passes with CUDA graphs. If `cached`, these skip weight casts."""
+
+    def offloading(
+        self, layers: int
+    ) -> tuple[AbstractContextManager[object], Callable[[Tensor], Tensor]]:
+        """A context for each layer's forward pass, and a function for each layer's output."""
+
+    def counting(self, weights: Sequence[Tensor]) -> AbstractContextManager[Work]:
+        """Counts the scale updates, and the casts of these weights."""
 
 
 class Calibration(Target, Protocol):

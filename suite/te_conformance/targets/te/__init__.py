@@ -5,9 +5,8 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from importlib import import_module
 from typing import Any, get_args
 from unittest import mock
@@ -19,8 +18,16 @@ from te_conformance import spec as specs
 from te_conformance.machine.capabilities import release
 from te_conformance.machine.description import TeInstall
 from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
-from te_conformance.targets.base import Cast, ScalingState, dtype_of, load_weights
-from te_conformance.targets.te import blocks, meta
+from te_conformance.targets.base import (
+    Cast,
+    ScalingState,
+    Unavailable,
+    Work,
+    dtype_of,
+    load_weights,
+)
+from te_conformance.targets.te import blocks, meta, uses
+from te_conformance.targets.te.configured import configure
 from te_conformance.targets.te.modules import construct
 
 _RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling"} | {
@@ -96,7 +103,7 @@ class TeTarget:
         if stored_as and isinstance(spec, specs.TransformerLayer):  # TE cannot split an FP8 weight.
             options |= {"fuse_qkv_params": True, "qkv_weight_interleaved": False}
             weights = _with_fused_qkv(weights)
-        with self._storing(stored_as):
+        with self.storing(stored_as):
             module = construct(spec, **options)
         return load_weights(module, weights)
 
@@ -154,9 +161,7 @@ class TeTarget:
 
     def reset(self) -> None:
         _state().reset()
-        # A non-reentrant checkpoint would otherwise change LayerNormMLP's fusions permanently.
-        recompute = import_module("transformer_engine.pytorch.distributed")
-        vars(recompute)["_USE_REENTRANT_ACTIVATION_RECOMPUTE"] = True
+        uses.forget_recompute()
 
     def suspended(self) -> AbstractContextManager[object]:
         """Disables an enclosing FP8 autocast, which `autocast(None)` does not."""
@@ -165,16 +170,37 @@ class TeTarget:
     def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:
         return self._region(recipe, enabled=False, calibrating=True)
 
-    def recompute(self, forward: Callable[[Tensor], Tensor], x: Tensor, reentrant: bool) -> Tensor:
-        if inspect.ismethod(forward):  # TE 2.1 sets attributes on it.
-            forward = partial(forward)
-        return self.te.checkpoint(forward, x, use_reentrant=reentrant)
+    def checkpoint(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return self.te.checkpoint(function, *args, **kwargs)
 
-    def graphed(self, module: nn.Module, sample: Tensor, recipe: Recipe) -> nn.Module:
-        renamed = "recipe" in inspect.signature(self.te.make_graphed_callables).parameters
-        prefix = "" if renamed else "fp8_"
-        options = {f"{prefix}enabled": True, f"{prefix}recipe": self._recipe(recipe)}
-        return self.te.make_graphed_callables(module, (sample,), **options)
+    def configure(self, module: str, arguments: Mapping[str, Any]) -> nn.Module:
+        return configure(module, arguments)
+
+    def is_refusal(self, error: Exception) -> bool:
+        return uses.is_refusal(error)
+
+    def repeatable(self, switches: Mapping[str, str]) -> AbstractContextManager[object]:
+        return uses.repeatable(switches)
+
+    def overwrite_bytes(self, parameter: Tensor, values: Tensor) -> None:
+        uses.overwrite_bytes(parameter, values)
+
+    def graphed(
+        self,
+        modules: Sequence[nn.Module],
+        samples: Sequence[Tensor],
+        recipe: Recipe | None,
+        cached: bool,
+    ) -> None:
+        uses.graphed(modules, samples, recipe and self._recipe(recipe), cached)
+
+    def offloading(
+        self, layers: int
+    ) -> tuple[AbstractContextManager[object], Callable[[Tensor], Tensor]]:
+        return self.te.get_cpu_offload_context(True, layers - 1, layers, offload_weights=False)
+
+    def counting(self, weights: Sequence[Tensor]) -> AbstractContextManager[Work]:
+        return uses.counting(_state(), weights)
 
     def _region(self, recipe: Recipe, **options: bool) -> AbstractContextManager[object]:
         if hasattr(self.te, "autocast"):
@@ -182,18 +208,27 @@ class TeTarget:
         return self.te.fp8_autocast(fp8_recipe=self._recipe(recipe), **options)
 
     def _recipe(self, recipe: Recipe) -> object:
-        format = self.te_recipes.Format[recipe.format]
-        if recipe.scaling != "delayed":
-            return getattr(self.te_recipes, _RECIPES[recipe.scaling])(fp8_format=format)
-        return self.te_recipes.DelayedScaling(
-            fp8_format=format,
-            margin=recipe.margin,
-            amax_history_len=recipe.history,
-            amax_compute_algo=recipe.amax_algo,
-            fp8_dpa=recipe.attention,
-        )
+        if recipe.scaling not in self.recipes:
+            raise Unavailable(_RECIPES[recipe.scaling])
+        kind = getattr(self.te_recipes, _RECIPES[recipe.scaling])
+        unusual = {
+            "use_power_2_scales": recipe.power_2_scales,
+            "disable_stochastic_rounding": not recipe.stochastic_rounding,
+            "backward_override": recipe.backward,
+        }
+        options: dict[str, object] = {name: value for name, value in unusual.items() if value}
+        for name in options.keys() - kind.__dataclass_fields__.keys():  # TE would drop it silently.
+            raise Unavailable(f"`{name}` of {kind.__name__}")
+        if recipe.scaling == "delayed":
+            options |= {
+                "margin": recipe.margin,
+                "amax_history_len": recipe.history,
+                "amax_compute_algo": recipe.amax_algo,
+                "fp8_dpa": recipe.attention,
+            }
+        return kind(fp8_format=self.te_recipes.Format[recipe.format], **options)
 
-    def _storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:
+    def storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:
         if recipe is None:
             return nullcontext()
         model_init = getattr(self.te, "quantized_model_init", None) or self.te.fp8_model_init

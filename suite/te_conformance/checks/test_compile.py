@@ -1,45 +1,17 @@
-"""CUDA graphs and torch.compile match eager mode."""
+"""torch.compile matches eager mode."""
 
 import pytest
 import torch
 
 from te_conformance.doctor import compilers
-from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.modules import judge_module
-from te_conformance.spec import CURRENT, DELAYED, LayerNormMLP, Linear, ModuleSpec, Precision
-from te_conformance.targets.base import Graphs, Target
+from te_conformance.spec import CURRENT, LayerNormMLP, Linear, ModuleSpec, Precision
+from te_conformance.targets.base import Target
 from te_conformance.workloads import problems
 from te_conformance.workloads.problems import Data
-from te_conformance.workloads.training_stack import StackBuilder, Trace, TrainingStack, numbered
 
 pytestmark = pytest.mark.state
-
-
-@pytest.mark.te
-@pytest.mark.parametrize("microbatches", [1, 2], ids=["one_microbatch", "two_microbatches"])
-@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
-def test_cuda_graphs_equal_eager(
-    target: Graphs,
-    new_stack: StackBuilder,
-    precision: Precision,
-    microbatches: int,
-    expect: Expectations,
-) -> None:
-    def step(stack: TrainingStack, index: int) -> Trace:
-        def forward(x: torch.Tensor) -> torch.Tensor:
-            with target.autocast(precision.recipe):
-                return stack.model(x)
-
-        return [stack.run(index + i, forward) for i in range(microbatches)][-1] | stack.update()
-
-    def train(stack: TrainingStack) -> Trace:
-        return numbered({index: step(stack, index) for index in range(4)})
-
-    assert precision.recipe
-    wanted, stack = train(new_stack()), new_stack()
-    target.graphed(stack.model, stack.batch(0).x, precision.recipe)  # Replaces the model's forward.
-    expect(*all_equal(train(stack), wanted, "a graph replays the kernels that eager mode launches"))
 
 
 # TE refuses delayed scaling under torch.compile.

@@ -1,0 +1,25 @@
+"""Turns what the rows of the grid showed into the outcome of a check."""
+
+import pytest
+
+from te_conformance.judge.measure import Expectations
+from te_conformance.spec.grid import Row
+from te_conformance.workloads.grid_search import Search
+
+
+class Grid:
+    def __init__(self, search: Search, expect: Expectations) -> None:
+        self.search, self.expect = search, expect
+
+    def __call__(self, *rows: Row) -> None:
+        __tracebackhide__ = True
+        found = [self.search.examine(row) for row in rows]
+        measures = [measure for findings in found for measure in findings.measures]
+        if failure := next((findings.failure for findings in found if findings.failure), None):
+            self.expect.record(*measures)
+            raise AssertionError(failure)
+        if known := [issue for findings in found for issue in findings.known]:
+            pytest.xfail(min(known, key=lambda issue: issue.harmless).summary)
+        if refusals := [refusal for findings in found for refusal in findings.refusals]:
+            pytest.skip(refusals[0])
+        self.expect(*measures)

@@ -1,0 +1,190 @@
+"""Reference formulas of TE's modules under any of their arguments, as TE documents them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_conformance.reference.modules import ACTIVATIONS, Formulas
+from te_conformance.spec import NORM_EPS, Norm
+
+
+@dataclass(frozen=True)
+class Configured:
+    formulas: Formulas
+    arguments: Mapping[str, Any]
+    """Of the constructor and of `forward`, spelled as in `spec.options`."""
+
+    def outputs(self, module: str, x: Tensor) -> list[Tensor]:
+        """The output with its bias added, then any further output."""
+        given, extra = self.arguments.get, x
+        if given("fp8_grad"):
+            x = self.formulas.arithmetic.with_fp8_gradient(x)
+        match module:
+            case "LayerNorm" | "RMSNorm":
+                y = self.norm("", x)
+            case "Linear" | "ops.Linear":
+                y = self.formulas.linear("", x)
+            case "LayerNormLinear":
+                extra = self.norm("layer_norm_", x)
+                y = self.formulas.linear("", extra)
+            case "LayerNormMLP" | "ops.Sequential":
+                y, normed = self.mlp("", x)
+                extra = x if given("MakeExtraOutput") else normed
+            case "GroupedLinear":
+                groups = enumerate(x.flatten(0, -2).split(given("m_splits")))
+                y = torch.cat([self.formulas.group(*g) for g in groups]).unflatten(0, x.shape[:-1])
+            case "MultiheadAttention":
+                y, extra = self.attention("", x, given("encoder_output"), "")
+            case _:
+                y = self.layer(x)
+        if given("fp8_output"):
+            y = self.formulas.arithmetic.as_fp8(y)
+        if given("ConstantScale"):
+            y = self.store(y * self.arguments["ConstantScale"])
+        if given("AddExtraInput"):
+            y = self.store(y + x.tile(y.shape[-1] // x.shape[-1]))
+        return [y, extra] if given("return_layernorm_output") or given("MakeExtraOutput") else [y]
+
+    def store(self, x: Tensor) -> Tensor:
+        return self.formulas.arithmetic.store(x)
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        given = self.arguments.get
+        spec = Norm(0, given("normalization", "LayerNorm"), given("zero_centered_gamma", False))
+        return self.formulas.norm(spec, name, x, given("eps", NORM_EPS))
+
+    def mlp(self, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.norm(name + "layer_norm_", x)
+        hidden = self.formulas.linear(name + "fc1_", normed)
+        activation = self.arguments.get("activation", "gelu")
+        gate, linear = hidden.chunk(2, -1)
+        if activation == "clamped_swiglu":
+            limit, alpha = (self.arguments["activation_params"][key] for key in ("limit", "alpha"))
+            gate = gate.clamp(max=limit)
+            hidden = gate / (1 + torch.exp(-alpha * gate)) * (linear.clamp(-limit, limit) + 1)
+        elif activation.endswith("glu"):
+            hidden = self.store(ACTIVATIONS[activation](gate)) * linear
+        else:
+            hidden = ACTIVATIONS[activation](hidden)
+        return self.formulas.linear(name + "fc2_", self.store(hidden)), normed
+
+    def layer(self, x: Tensor) -> Tensor:
+        given = self.arguments.get
+
+        def joined(x: Tensor, branch: Tensor, normed: Tensor) -> Tensor:
+            from_norm = given("apply_residual_connection_post_layernorm")
+            return self.store((normed if from_norm else x) + branch)
+
+        attended = self.attention("self_attention.", x, None, "")
+        if given("parallel_attention_mlp"):
+            return self.store(x + self.store(attended[0] + self.mlp("layernorm_mlp.", x)[0]))
+        x = joined(x, *attended)
+        if given("layer_type") == "decoder":
+            x = joined(
+                x, *self.attention("inter_attention.", x, given("encoder_output"), "enc_dec_")
+            )
+        x = joined(x, *self.mlp("layernorm_mlp.", x))
+        return self.norm("layernorm.", x) if given("output_layernorm") else x
+
+    def attention(
+        self, name: str, x: Tensor, memory: Tensor | None, prefix: str
+    ) -> tuple[Tensor, Tensor]:
+        """`prefix` is that of the arguments that describe its mask."""
+        given, linear, matmul = (
+            self.arguments.get,
+            self.formulas.linear,
+            self.formulas.arithmetic.matmul,
+        )
+        heads = self.arguments["num_attention_heads"]
+        groups = given("num_gqa_groups", heads)
+        bare, normed = (
+            ("qkv.", "layernorm_qkv.") if memory is None else ("query_layer.", "layernorm_query.")
+        )
+        has_norm = f"{name}{normed}weight" in self.formulas.weights
+        x = self.norm(f"{name}{normed}layer_norm_", x) if has_norm else x
+        projected = linear(name + (normed if has_norm else bare), x)
+        if memory is None:
+            query, key, value = self.heads_of(projected, [heads, groups, groups])
+        else:
+            (query,) = self.heads_of(projected, [heads])
+            key, value = self.heads_of(linear(name + "key_value.", memory), [groups, groups])
+        query, key = (
+            self.positioned(name + "q_norm.", query),
+            self.positioned(name + "k_norm.", key),
+        )
+        key, value = (t.repeat_interleave(heads // groups, 1) for t in (key, value))
+
+        scores = self.biased(matmul(query, key.mT), 1 / math.sqrt(query.shape[-1]))
+        powers = scores.masked_fill(self.hidden(prefix, scores.shape[-1]), -math.inf).exp()
+        offset = self.formulas.weights.get(name + "core_attention.softmax_offset")
+        sink = 0 if offset is None else offset.exp()[:, None, None]
+        context = self.store(matmul(self.store(powers / (powers.sum(-1, True) + sink)), value))
+        context = context.transpose(1, 2).flatten(2)
+        return linear(name + "proj.", self.batch_first(context)), x
+
+    def batch_first(self, x: Tensor) -> Tensor:
+        """Its own inverse."""
+        return x if self.arguments.get("qkv_format") == "bshd" else x.transpose(0, 1)
+
+    def heads_of(self, projected: Tensor, counts: list[int]) -> list[Tensor]:
+        """Each is [batch, head, position, channel]. Interleaved, a group's heads are adjacent."""
+        groups = min(counts) if self.arguments.get("qkv_weight_interleaved") else 1
+        heads = self.batch_first(projected).unflatten(-1, (groups, sum(counts) // groups, -1))
+        parts = heads.split([count // groups for count in counts], -2)
+        return [part.flatten(2, 3).transpose(1, 2) for part in parts]
+
+    def positioned(self, name: str, x: Tensor) -> Tensor:
+        if self.arguments.get("qk_norm_before_rope"):
+            return self.rotated(self.head_norm(name, x))
+        return self.head_norm(name, self.rotated(x))
+
+    def head_norm(self, name: str, x: Tensor) -> Tensor:
+        kind, eps = self.arguments.get("qk_norm_type"), self.arguments.get("qk_norm_eps", 1e-6)
+        if kind == "L2Normalization":
+            return self.store(x / (x.square().sum(-1, True) + eps).sqrt())
+        return self.formulas.norm(Norm(0, kind), name, x, eps) if kind else x
+
+    def rotated(self, x: Tensor) -> Tensor:
+        """Pairs of channels are complex numbers: neighbours if interleaved, else a half apart."""
+        if "rotary_pos_emb" not in self.arguments:
+            return x
+        shape, axis = (
+            ((-1, 2), -1) if self.arguments.get("rotary_pos_interleaved") else ((2, -1), -2)
+        )
+        angles = self.arguments["rotary_pos_emb"].flatten(1).unflatten(-1, shape).select(axis, 0)
+        turned = torch.complex(*x.unflatten(-1, shape).unbind(axis)) * torch.exp(
+            1j * angles.double()
+        )
+        return self.store(torch.stack([turned.real, turned.imag], axis).flatten(-2))
+
+    def biased(self, products: Tensor, scale: float) -> Tensor:
+        given = self.arguments.get
+        scores = self.store(products * scale)
+        match given("core_attention_bias_type"):
+            case "pre_scale_bias":
+                return self.store(scores + self.arguments["core_attention_bias"] * scale)
+            case "post_scale_bias":
+                return self.store(scores + self.arguments["core_attention_bias"])
+            case "alibi":
+                slopes = self.arguments["alibi_slopes"][:, None, None]
+                return self.store(scores - self.store(slopes * _ages(scores.shape[-1]).abs()))
+        cap = given("softcap")
+        return self.store(cap * self.store(torch.tanh(self.store(scores / cap)))) if cap else scores
+
+    def hidden(self, prefix: str, length: int) -> Tensor:
+        """True where a query may not see a key. Padding follows the tokens, so it is never seen."""
+        kind = self.arguments.get(prefix + "attn_mask_type", "no_mask" if prefix else "causal")
+        if kind == "arbitrary":
+            return self.arguments["attention_mask"]
+        whole = (length, 0 if "causal" in kind else length)
+        earlier, later = self.arguments.get(prefix + "window_size", whole)
+        return (_ages(length) > earlier) | (_ages(length) < -later)
+
+
+def _ages(length: int) -> Tensor:
+    position = torch.arange(length, dtype=torch.float64)
+    return position[:, None] - position

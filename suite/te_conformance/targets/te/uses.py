@@ -1,0 +1,101 @@
+"""Ways of running TE's modules that need its private state, or differ between its releases."""
+
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from te_conformance.targets.base import Work
+
+# Fused attention may add in any order, and its choice of kernel depends on the call. The Python
+# scale update keeps another history, so only the rows that ask for it get it.
+_REPEATABLE = {
+    "NVTE_FLASH_ATTN": "0",
+    "NVTE_FUSED_ATTN": "0",
+    "NVTE_UNFUSED_ATTN": "1",
+    "NVTE_UNFUSED_FP8_UPDATE": "0",
+}
+_REFUSAL = re.compile(r"(not|n't|only)( \w+)? (support|implement)|unsupported|incompatible", re.I)
+_FROM_A_LIBRARY = re.compile(r"(cuBLAS|cuDNN|CUDA) Error", re.I)
+
+
+def is_refusal(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    from_te = frame.f_globals["__name__"].startswith("transformer_engine.")
+    # These two are Python's, whatever they say.
+    if not from_te or isinstance(error, AttributeError | TypeError):
+        return False
+    return bool(_REFUSAL.search(str(error))) and not _FROM_A_LIBRARY.search(str(error))
+
+
+@contextmanager
+def repeatable(switches: Mapping[str, str]) -> Iterator[None]:
+    te = import_module("transformer_engine.pytorch")
+    attention = import_module(te.DotProductAttention.__module__)
+    # Dynamo turns eager at its recompile limit, which could fall between the two runs of a pair.
+    with (
+        mock.patch.dict(os.environ, _REPEATABLE | dict(switches)),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        attention._attention_backends["backend_selection_requires_update"] = True
+        try:
+            with mock.patch.dict(attention._alibi_cache):
+                yield
+        finally:
+            attention._attention_backends["backend_selection_requires_update"] = True
+
+
+def forget_recompute() -> None:
+    """A checkpoint leaves global state: its kind, and a queue that only a backward pass empties."""
+    distributed = import_module("transformer_engine.pytorch.distributed")
+    vars(distributed)["_USE_REENTRANT_ACTIVATION_RECOMPUTE"] = True
+    getattr(distributed.activation_recompute_forward, "_is_first_fp8_module", []).clear()
+
+
+def overwrite_bytes(parameter: Any, values: Tensor) -> None:
+    quantizer = parameter._get_quantizer().copy()
+    quantizer.set_usage(rowwise=True, columnwise=False)
+    cast = quantizer(values)
+    parameter._data.copy_(cast._data)
+    parameter._scale_inv.copy_(cast._scale_inv)
+    parameter._reset_caches()
+
+
+def graphed(
+    modules: Sequence[nn.Module], samples: Sequence[Tensor], recipe: object, cached: bool
+) -> None:
+    make = import_module("transformer_engine.pytorch").make_graphed_callables
+    names = ("enabled", "recipe", "cache_quantized_params")
+    if "recipe" not in inspect.signature(make).parameters:
+        names = ("fp8_enabled", "fp8_recipe", "fp8_weight_caching")
+    options = dict(zip(names, (recipe is not None, recipe, cached), strict=True))
+    make(tuple(modules), tuple((x,) for x in samples), allow_unused_input=True, **options)
+
+
+@contextmanager
+def counting(state: Any, weights: Sequence[Tensor]) -> Iterator[Work]:
+    extension, work = import_module("transformer_engine_torch"), Work()
+    quantize, update = extension.quantize, state.reduce_and_update_fp8_tensors
+    addresses = {weight.data_ptr() for weight in weights}
+
+    def counted_cast(x: Tensor, *args: object, **kwargs: object) -> object:
+        work.weight_casts += type(x) in (Tensor, nn.Parameter) and x.data_ptr() in addresses
+        return quantize(x, *args, **kwargs)
+
+    def counted_update(forward: bool = True) -> None:
+        work.scale_updates["forward" if forward else "backward"] += 1
+        update(forward)
+
+    with (
+        mock.patch.object(extension, "quantize", counted_cast),
+        mock.patch.object(state, "reduce_and_update_fp8_tensors", counted_update),
+    ):
+        yield work

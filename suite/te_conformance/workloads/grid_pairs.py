@@ -1,0 +1,105 @@
+"""Judges a row of the grid against its plain run, and that against the float64 reference."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from te_conformance.judge.exactly import equal
+from te_conformance.judge.measure import Measure
+from te_conformance.judge.modules import judge_module
+from te_conformance.judge.sums import judge_sum
+from te_conformance.reference.arithmetic import Exact, Ideal
+from te_conformance.reference.configured import Configured
+from te_conformance.reference.modules import Formulas
+from te_conformance.spec import LayerNormMLP, Linear, ModuleSpec, Norm, TransformerLayer
+from te_conformance.spec.grid import Row
+from te_conformance.spec.options import ATTENDING, NORMS
+from te_conformance.targets.base import Configurable
+from te_conformance.workloads.grid_blocks import HEADS, OUT, WIDTH, Block, gaussian, tokens_of
+from te_conformance.workloads.grid_training import DROPOUT, Trace, Training, gradient_of
+
+# The statistics of rounding noise say little about fewer elements.
+FEWEST_ELEMENTS = 16
+
+
+def judge_row(target: Configurable, row: Row, seed: int) -> list[Measure]:
+    with target.repeatable(row.merged("switches")):
+        got = Training(target, row, seed).run()
+        wanted = Training(target, row.plain, seed, accumulate=False).run()
+        tied = _against_the_reference(Training(target, row.plain, seed))
+    return [*tied, *_against_the_plain_run(row, got, wanted), *got.invariants]
+
+
+def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Measure]:
+    varied = ", ".join(name for name in row.options if name not in row.plain.names)
+    why = f"{varied or 'running it again'} must not change this"
+    for name, result in got.results.items():
+        yield equal(name, result, wanted.results[name], why)
+    reordered = any(option.changes == "sums" for option in row.chosen)
+    for name, terms in got.gradients.items():
+        if len(wanted.gradients[name]) > 1 or reordered:
+            yield judge_sum(name, terms, wanted.gradients[name], row.precision.dtype)
+        else:
+            yield equal(name, terms[0], wanted.gradients[name][0], why)
+    omitted = [pattern for option in row.chosen for pattern in option.omits]
+    for name, state in wanted.scales.items():
+        if not any(fnmatchcase(name, f"{pattern}*") for pattern in omitted):
+            yield equal(name, got.scales.get(name, torch.empty(0, 0)), state, why)
+    tensors = [*got.results.values(), *(t for terms in got.gradients.values() for t in terms)]
+    broken = sum(not tensor.isfinite().all() for tensor in tensors)
+    yield Measure("results that are not finite", broken, "all inputs are finite and small", high=0)
+
+
+def _against_the_reference(plain: Training) -> list[Measure]:
+    """One block and one batch, without dropout, and with delayed scales that have settled."""
+    target, row, seed = plain.target, plain.row, plain.seed
+    target.reset()
+    block = plain.new_block().train(not row.has(DROPOUT))
+    weights, parts = block.draw(seed), block.parts()
+    with torch.no_grad():
+        for name, values in weights.items():
+            for part, rows in zip(
+                parts[name], values.split([len(p) for p in parts[name]]), strict=True
+            ):
+                part.copy_(rows.to(target.device))
+    x = gaussian((*tokens_of(row, 2), WIDTH), seed).to(row.precision.dtype)
+
+    for _ in range(1 + 2 * (row.recipe == "delayed")):
+        block.zero_grad()
+        leaf = x.to(target.device).detach().requires_grad_()
+        with plain.amp(), target.autocast(row.precision.recipe):
+            y = block.joined(block.module(leaf, **block.arguments(leaf)))
+        dy = gaussian(y.shape, seed + 1).to(row.precision.dtype)
+        y.backward(dy.to(target.device))
+    got = {"output": y.detach(), "grad(input)": gradient_of(leaf, "the input")}
+    for name in weights:
+        got[f"grad({name})"] = torch.cat([gradient_of(part, name) for part in parts[name]])
+
+    exact, ideal = (_solve(block, weights, x, dy, a) for a in (Exact(), Ideal(row.precision)))
+    exact = {name: t for name, t in exact.items() if t.numel() >= FEWEST_ELEMENTS}
+    got = {name: t.to("cpu", row.precision.dtype) for name, t in got.items()}
+    precision = row.precision.unquantized if row.module in NORMS else row.precision
+    return judge_module(_nearest_spec(row), precision, got, exact, ideal)
+
+
+def _solve(
+    block: Block, weights: dict[str, Tensor], x: Tensor, dy: Tensor, arithmetic: Exact
+) -> dict[str, Tensor]:
+    leaves = {name: t.double().requires_grad_() for name, t in ({"input": x} | weights).items()}
+    arguments = block.init | block.arguments(leaves["input"])
+    reference = Configured(Formulas(leaves, arithmetic), arguments)
+    y = block.joined(reference.outputs(block.row.module, leaves["input"]))
+    gradients = torch.autograd.grad(y, list(leaves.values()), dy.double())
+    named = zip(leaves, gradients, strict=True)
+    return {"output": y.detach()} | {f"grad({name})": arithmetic.store(t) for name, t in named}
+
+
+def _nearest_spec(row: Row) -> ModuleSpec:
+    """The judge reads from it how many GEMMs add their hardware's errors."""
+    if row.module in ATTENDING:
+        return TransformerLayer(WIDTH, OUT, HEADS)
+    if row.module in ("LayerNormMLP", "ops.Sequential"):
+        return LayerNormMLP(WIDTH, OUT, activation=row.merged("init").get("activation", "gelu"))
+    return Norm(WIDTH) if row.module in NORMS else Linear(WIDTH, OUT)

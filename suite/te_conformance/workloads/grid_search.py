@@ -1,0 +1,144 @@
+"""Runs a row of the grid, and says what of it fails.
+
+A failure is shrunk to the fewest options. A row that TE refuses, or that meets a known fault, is run
+again without the options at fault, so that these hide nothing else.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from te_conformance.judge.measure import SHOWN, Measure
+from te_conformance.spec.grid import PRECISIONS, Row
+from te_conformance.spec.options import OPTIONS
+from te_conformance.store.known_issues import Issue
+from te_conformance.targets.base import Configurable, Unavailable
+from te_conformance.workloads.grid_pairs import judge_row
+
+SHOWN_FRAMES = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    failures: list[str]
+    refused: bool = False
+    lacking: bool = False
+
+
+@dataclass
+class Findings:
+    measures: list[Measure] = field(default_factory=list)
+    failure: str | None = None
+    known: list[Issue] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+
+class Search:
+    def __init__(self, target: Configurable, seed: int, issues: list[Issue]) -> None:
+        self.target, self.seed, self.issues = target, seed, issues
+        self.trials: dict[Row, Trial] = {}
+        self.smallest: list[Row] = []
+        """Of earlier failures and refusals, which later rows are likely to repeat."""
+
+    def examine(self, row: Row) -> Findings:
+        findings, rows = Findings(), [row]
+        if not self._fatal(row):
+            self.trials[row] = self._run(
+                row, findings.measures
+            )  # Afresh, also on a second attempt.
+        for current in rows:
+            culprits = [names for names in self._explain(current, findings) if names]
+            if findings.failure:
+                break
+            # Any pair without all of a fault's options is in one of these.
+            for end in (0, -1):
+                rest = current.without([names[end] for names in culprits])
+                if rest not in rows and not rest.problem():
+                    rows.append(rest)
+        return findings
+
+    def _explain(self, row: Row, findings: Findings) -> Iterator[list[str]]:
+        """Yields the options at fault, for each reason why the row did not pass."""
+        met = self._fatal(row) or self._known(row, self._trial(row).failures)
+        for issue, names in met:
+            findings.known.append(issue)
+            yield [] if issue.harmless else names
+        if self._fatal(row) or not self._unexplained(row):
+            return
+        trial = self._trial(row)
+        if trial.refused or trial.lacking:
+            smallest = self._shrunk(row, lambda other: self._trial(other) == trial)
+            if trial.lacking or not self._is_documented(smallest):
+                findings.refusals.append(trial.failures[0])
+                yield list(smallest.options)
+                return
+        else:
+            smallest = self._shrunk(row, self._fails)
+        shown = self._unexplained(smallest)
+        more = [f"and {len(shown) - SHOWN} more"] * (len(shown) > SHOWN)
+        alone = f"The fewest options that still fail: --row={smallest}"
+        findings.failure = "\n".join([*shown[:SHOWN], *more, alone])
+
+    def _fails(self, row: Row) -> bool:
+        trial = self._trial(row)
+        return bool(self._unexplained(row)) and not (trial.refused or trial.lacking)
+
+    def _is_documented(self, row: Row) -> bool:
+        """TE documents each option by itself. It does not promise every recipe or combination."""
+        if len(row.options) > 1:
+            return False
+        simplest = next(r for r in PRECISIONS if all(r in OPTIONS[o].recipes for o in row.options))
+        return self._trial(replace(row, recipe=simplest)).refused
+
+    def _shrunk(self, row: Row, still_fails: Callable[[Row], bool]) -> Row:
+        def fails(other: Row) -> bool:
+            return not (other.problem() or self._fatal(other)) and still_fails(other)
+
+        guesses = (
+            row.only(g) for g in [(), *(s.options for s in self.smallest)] if row.names >= set(g)
+        )
+        row = next(filter(fails, guesses), row)
+        row = row.only(row.names) if fails(row.only(row.names)) else row
+        for name in row.options:
+            smaller = row.only(set(row.options) - {name})
+            row = smaller if fails(smaller) else row
+        self.smallest.append(row)
+        return row
+
+    def _matches(self, row: Row) -> Iterator[tuple[Issue, Callable[[str], bool], list[str]]]:
+        names = [option.name for option in row.chosen]
+        for issue in self.issues:
+            for match in issue.match:
+                if (culprits := match.culprits(row.module, row.recipe, names)) is not None:
+                    yield issue, match.shows_in, culprits
+
+    def _fatal(self, row: Row) -> list[tuple[Issue, list[str]]]:
+        return [(issue, names) for issue, _, names in self._matches(row) if issue.fatal]
+
+    def _known(self, row: Row, failures: list[str]) -> list[tuple[Issue, list[str]]]:
+        return [(i, names) for i, shows, names in self._matches(row) if any(map(shows, failures))]
+
+    def _unexplained(self, row: Row) -> list[str]:
+        symptoms = [shows for _, shows, _ in self._matches(row)]
+        return [f for f in self._trial(row).failures if not any(shows(f) for shows in symptoms)]
+
+    def _trial(self, row: Row) -> Trial:
+        if row not in self.trials:
+            self.trials[row] = self._run(row, [])
+        return self.trials[row]
+
+    def _run(self, row: Row, measures: list[Measure]) -> Trial:
+        try:
+            measures += judge_row(self.target, row, self.seed)
+        except Unavailable as error:
+            return Trial([f"this TE lacks {error}"], lacking=True)
+        except Exception as error:
+            if self.target.is_refusal(error):
+                return Trial([f"TE refuses it: {error}"], refused=True)
+            frames = traceback.extract_tb(error.__traceback__)[-SHOWN_FRAMES:]
+            places = (
+                f"  in {f.name} ({Path(f.filename).name}:{f.lineno})" for f in reversed(frames)
+            )
+            return Trial(["\n".join([f"{type(error).__name__}: {error}", *places])])
+        return Trial([str(measure) for measure in measures if not measure.passed])
