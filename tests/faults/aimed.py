@@ -1,6 +1,7 @@
 """Faults for the checks that no other fault reaches first. Each meets only the checks it names."""
 
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -161,3 +162,28 @@ def stored_weights_scale_halved(store, root, recipe):
 def e5m2_becomes_hybrid(autocast, recipe):
     """Pure E5M2 silently runs as HYBRID"""
     return autocast(recipe and replace(recipe, format="HYBRID"))
+
+
+@fault(
+    TE_PYTHON,
+    f"{_TE}.module.base:TransformerEngineBaseModule.set_extra_state",
+    "test_a_plain_load_restores_the_scales_or_says_how_to",
+)
+def refused_state_dropped_silently(restore, module, state):
+    """Pickled scales are skipped without a word, where they should be refused"""
+    with suppress(RuntimeError):
+        restore(module, state)
+
+
+@fault(KERNELS, _UPDATE, "test_scales_follow_an_amax_to_the_end_of_fp32_and_back")
+def overflowing_scale_becomes_infinite(update, reduced, histories, scales, *args):
+    """A scale that overflows becomes Inf instead of FP32's largest number"""
+    update(reduced, histories, scales, *args)
+    for scale in scales:
+        scale.data[scale == torch.finfo(torch.float32).max] = torch.inf
+
+
+@fault(KERNELS, "transformer_engine_torch:quantize", "test_casts_are_exact_at_the_end_of_fp32")
+def subnormal_inputs_flushed(quantize, x, *args, **options):
+    """A cast reads FP32's subnormals as zero, as under fast math"""
+    return quantize(x * (x.abs() >= torch.finfo(torch.float32).tiny), *args, **options)

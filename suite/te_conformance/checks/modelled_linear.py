@@ -17,6 +17,12 @@ from te_conformance.targets.base import Target
 TOKENS, SPEC = 32, Linear(48, 64, bias="off")
 
 
+def with_amax(amax: float, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    values = torch.rand(shape, generator=generator, dtype=torch.float64) * 2 - 1
+    values[3, 5] = -1
+    return (values * amax).float()
+
+
 class ModelledLinear:
     def __init__(self, target: Target, recipe: Recipe, seed: int) -> None:
         self.target, self.recipe = target, recipe
@@ -33,6 +39,18 @@ class ModelledLinear:
     def scale_weight(self, factor: float) -> None:
         with torch.no_grad():
             self.weight.mul_(factor)
+
+    def step_at(self, amax: float) -> list[Measure]:
+        """Trains on an input and a gradient with exactly this amax, and judges only the state."""
+        x, dy = (
+            with_amax(amax, (TOKENS, width), self.generator).to(self.target.device)
+            for width in (SPEC.width, SPEC.out)
+        )
+        with self.target.autocast(self.recipe):
+            output = self.module(x.requires_grad_())
+        output.backward(dy)
+        self._advance({"input": x.detach(), "weight": self.weight, "gradient": dy}, backward=True)
+        return self._judge_state(has_run=True)
 
     @staticmethod
     def step(
