@@ -10,9 +10,10 @@ from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.records import check_in
 from te_conformance.plugin.selection import is_check
 from te_conformance.plugin.session import CONTEXT, NOTES, PROBLEMS, runs_nothing
-from te_conformance.report import verdict
+from te_conformance.report import ledger, verdict
 from te_conformance.store.results import Check, Ending
 from te_conformance.targets.registry import why_unavailable
+from te_conformance.targets.te import surface
 
 VERDICT = pytest.StashKey["Verdict"]()
 
@@ -83,6 +84,7 @@ class Verdict:
             *verdict.by_target(checks, self.context.targets),
             *self._untested_torchao(),
             *verdict.te_and_tensor_cores(checks, machine),
+            *(unknown_parts_of_te() if "te" in self.context.targets else []),
             *[f"not selected: {self.deselected} checks"] * bool(self.deselected),
             *verdict.reasons(checks),
             *self.config.stash[NOTES],
@@ -104,3 +106,10 @@ class Verdict:
         wanted = machine.torchao and not self.config.option.target
         why = wanted and why_unavailable("torchao", machine)
         return [f"target torchao: not tested ({why})"] if why else []
+
+
+def unknown_parts_of_te() -> list[str]:
+    try:
+        return ledger.verdict(ledger.draw_up(surface.version(), surface.entries()))
+    except Exception as error:  # Whatever a new TE looks like, the run keeps its verdict.
+        return [f"TE's new options could not be counted: {type(error).__name__}: {error}"]

@@ -1,0 +1,94 @@
+"""The ledger: for each of TE's names, arguments and switches, whether the suite checks it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from te_conformance.machine.capabilities import dotted, release
+from te_conformance.report.timings import aligned
+from te_conformance.store import ledger
+
+Status = Literal["checked", "left out", "unknown"]
+
+MODULES = (
+    *("Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear", "LayerNorm", "RMSNorm"),
+    *("MultiheadAttention", "TransformerLayer", "ops"),
+)
+ELSEWHERE = "checked only on other releases of TE"
+NAMED_IN_VERDICT = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    status: Status
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Ledger:
+    te: str
+    recorded_on: str
+    """The release whose simulated runs say what is checked."""
+    entries: list[Entry]
+
+    @property
+    def unknown(self) -> list[str]:
+        return [entry.name for entry in self.entries if entry.status == "unknown"]
+
+    @property
+    def arguments(self) -> dict[str, dict[str, int]]:
+        """For each of the main modules and for all of them, its arguments by their status."""
+        counts = {m: dict.fromkeys(("checked", "left out", "unknown"), 0) for m in MODULES}
+        counts["together"] = dict(counts["ops"])
+        for entry in self.entries:
+            if "(" in entry.name and (module := re.split(r"[.(]", entry.name)[0]) in MODULES:
+                counts[module][entry.status] += 1
+                counts["together"][entry.status] += 1
+        return counts
+
+
+def draw_up(te: str, names: Iterable[str]) -> Ledger:
+    """A release without a record borrows that of the nearest older one, or else of the oldest."""
+    checked, reasons = ledger.load_checked(), ledger.load_reasons()
+    recorded = max((r for r in checked if r <= release(te)), default=min(checked))
+    elsewhere = dict.fromkeys(set().union(*checked.values()), ELSEWHERE)
+
+    def entry(name: str) -> Entry:
+        if name in checked[recorded]:
+            return Entry(name, "checked")
+        whole = name.partition("(")[0].removesuffix(".forward")
+        reason = reasons.get(name) or reasons.get(whole) or elsewhere.get(name)
+        return Entry(name, "left out" if reason else "unknown", reason)
+
+    return Ledger(te, dotted(recorded), [entry(name) for name in names])
+
+
+def summary(found: Ledger) -> list[str]:
+    rows = [
+        [module, f"{n['checked'] / max(1, sum(n.values())):.1%}", *map(str, n.values())]
+        for module, n in found.arguments.items()
+    ]
+    totals = Counter(entry.status for entry in found.entries)
+    reasons = Counter(entry.reason for entry in found.entries if entry.reason)
+    return [
+        f"TE {found.te} has {len(found.entries)} names, arguments and switches: "
+        f"{totals['checked']} checked, {totals['left out']} left out, {totals['unknown']} unknown.",
+        f'"Checked" comes from simulated runs of TE {found.recorded_on}, not from a GPU.',
+        "",
+        *aligned([["arguments of", "share checked", "checked", "left out", "unknown"], *rows]),
+        "",
+        f"Unknown to this suite: {', '.join(found.unknown) or 'none'}",
+        "",
+        "Left out (--json names each):",
+        *(f"{count:5} {reason}" for reason, count in reasons.most_common()),
+    ]
+
+
+def verdict(found: Ledger) -> list[str]:
+    if not (unknown := found.unknown):
+        return []
+    some = ", ".join(unknown[:NAMED_IN_VERDICT]) + ", ..." * (len(unknown) > NAMED_IN_VERDICT)
+    return [f"unknown to this suite ({len(unknown)}): TE's {some}; see `te-conformance coverage`"]
