@@ -12,7 +12,7 @@ from covertable.main import Controller
 
 from te_conformance.machine.capabilities import SUPPORTED, dotted
 from te_conformance.spec.grid import PRECISIONS, ROWS_FILE, Row, committed
-from te_conformance.spec.options import ATTENDING, FACTORS, GEMMS, NORMS, OPS, OPTIONS
+from te_conformance.spec.options import ATTENDING, EXTRAS, FACTORS, GEMMS, NORMS, OPS, OPTIONS
 from te_conformance.store import known_issues
 from te_conformance.store.known_issues import Match
 
@@ -21,7 +21,16 @@ MODULES = (*GEMMS, *OPS, *ATTENDING, *NORMS)
 # Two options count as paired only under a recipe that every GPU with FP8 runs, if they can be.
 PHASES = [("delayed", "current"), tuple(PRECISIONS)]
 
-OFFLOADED = ["get_cpu_offload_context", "tokens:2048"]
+ACTIVATIONS = [option.name for option in EXTRAS if "activation" in option.init]
+SWIGLUS = ["activation:swiglu", "activation:clamped_swiglu"]
+# Options that are not crossed with the others run at `full` in these rows.
+UNCROSSED = [
+    *product(GEMMS, PRECISIONS, [("get_cpu_offload_context", "tokens:2048")]),
+    *product(["LayerNormMLP"], ["bf16", "delayed", "current"], zip(ACTIVATIONS)),
+    *product(["ops.Sequential"], ["bf16", "delayed"], zip(ACTIVATIONS)),
+    *product(["ops.Sequential"], ["current"], product(ACTIVATIONS, ["cache_quantized_input"])),
+    *product(["ops.Sequential"], ["current"], product(SWIGLUS, ["glu_interleave_size:32"])),
+]
 ATTEMPTS = 4
 
 REFUSED = [
@@ -133,7 +142,7 @@ def additions(levels):
         for index, row in enumerate(examples(match)):
             if row not in levels:
                 yield row, levels.setdefault(row, "full" if index else "quick")
-    for row in (Row(m, r).only(OFFLOADED) for m, r in product(GEMMS, PRECISIONS)):
+    for row in (Row(module, recipe).only(names) for module, recipe, names in UNCROSSED):
         if row not in levels:
             yield row, levels.setdefault(row, "full")
     for level, recipes, module in product(["quick", "full"], PHASES, MODULES):

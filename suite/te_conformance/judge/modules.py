@@ -61,7 +61,7 @@ def _split_k_noise(spec: ModuleSpec, precision: Precision, output: Tensor) -> fl
 
 
 def _behind_a_kink(spec: ModuleSpec, name: str) -> bool:
-    kinked = getattr(spec, "activation", None) in ("relu", "reglu")
+    kinked = getattr(spec, "activation", None) in ("relu", "reglu", "clamped_swiglu")
     return kinked and name != "output" and "fc2_" not in name
 
 
@@ -71,6 +71,6 @@ def _drift(spec: ModuleSpec, precision: Precision) -> float:
     # Two truncated operands lose under one step together, and a squaring activation doubles that.
     tf32 = 2 * 2.0**-TF32_MANTISSA_BITS * (precision.dtype == torch.float32)
     attention = 2 * tf32 if isinstance(spec, Attending) else 0
-    if precision.recipe:
-        return attention + sum(shrinkage(k, fast=True) for k in depths)
-    return attention + tf32 * len(depths)
+    recipe = precision.recipe
+    in_fp8 = sum(shrinkage(k, fast=True) for k in depths) if recipe else 0
+    return attention + in_fp8 + tf32 * len(depths) * (recipe is None or recipe.backward is not None)

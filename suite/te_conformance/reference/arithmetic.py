@@ -65,7 +65,8 @@ class Ideal(Exact):
         return _product(a, b, _tf32, _tf32, _tf32)
 
     def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
-        if self.precision != FP32:
+        recipe = self.precision.recipe
+        if self.precision.unquantized != FP32 or (recipe and not recipe.backward):
             return y + bias
         # The weight gradient's GEMM may sum the bias gradient too, from its TF32 operand.
         return y + _Round.apply(bias.expand_as(y), torch.clone, _tf32)
@@ -91,8 +92,8 @@ class Ideal(Exact):
         cast_x = self.quantize("input", x.detach().flatten(0, -2)).view(x.shape)
         cast_weight = self.quantize("weight", weight.detach())
         if self.precision.recipe.backward == "dequantized":
-            x, weight = _standing_for(x, cast_x), _standing_for(weight, cast_weight)
-        return _standing_for(
+            x, weight = standing_for(x, cast_x), standing_for(weight, cast_weight)
+        return standing_for(
             self.matmul(self.store(x), self.store(weight).T), cast_x @ cast_weight.T
         )
 
@@ -127,7 +128,7 @@ class _BlockLinear(torch.autograd.Function):
         return dx, columns("gradient", dy) @ columns("input", x).T, None
 
 
-def _standing_for(x: Tensor, values: Tensor) -> Tensor:
+def standing_for(x: Tensor, values: Tensor) -> Tensor:
     """Has these values, and passes its gradient on to `x`."""
     return _Round.apply(x, lambda _: values, torch.clone)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from te_conformance.reference.arithmetic import standing_for
 from te_conformance.reference.modules import ACTIVATIONS, Formulas
 from te_conformance.spec import NORM_EPS, Norm
 
@@ -34,7 +35,7 @@ class Configured:
             case "LayerNormMLP" | "ops.Sequential":
                 y, normed = self.mlp("", x)
                 extra = x if given("MakeExtraOutput") else normed
-            case "GroupedLinear":
+            case "GroupedLinear" | "ops.GroupedLinear":
                 groups = enumerate(x.flatten(0, -2).split(given("m_splits")))
                 y = torch.cat([self.formulas.group(*g) for g in groups]).unflatten(0, x.shape[:-1])
             case "MultiheadAttention":
@@ -60,17 +61,23 @@ class Configured:
     def mlp(self, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
         normed = self.norm(name + "layer_norm_", x)
         hidden = self.formulas.linear(name + "fc1_", normed)
+        activated = self.activated(hidden)
+        if self.arguments.get("cache_quantized_input"):
+            saved = self.formulas.arithmetic.as_fp8(hidden)
+            activated = standing_for(self.activated(saved), activated.detach())
+        return self.formulas.linear(name + "fc2_", self.store(activated)), normed
+
+    def activated(self, hidden: Tensor) -> Tensor:
         activation = self.arguments.get("activation", "gelu")
-        gate, linear = hidden.chunk(2, -1)
-        if activation == "clamped_swiglu":
-            limit, alpha = (self.arguments["activation_params"][key] for key in ("limit", "alpha"))
-            gate = gate.clamp(max=limit)
-            hidden = gate / (1 + torch.exp(-alpha * gate)) * (linear.clamp(-limit, limit) + 1)
-        elif activation.endswith("glu"):
-            hidden = self.store(ACTIVATIONS[activation](gate)) * linear
-        else:
-            hidden = ACTIVATIONS[activation](hidden)
-        return self.formulas.linear(name + "fc2_", self.store(hidden)), normed
+        if not activation.endswith("glu"):
+            return ACTIVATIONS[activation](hidden)
+        run = self.arguments.get("glu_interleave_size", hidden.shape[-1] // 2)
+        gate, linear = (t.flatten(-2) for t in hidden.unflatten(-1, (-1, 2, run)).unbind(-2))
+        if activation != "clamped_swiglu":
+            return self.store(ACTIVATIONS[activation](gate)) * linear
+        limit, alpha = (self.arguments["activation_params"][key] for key in ("limit", "alpha"))
+        gate = gate.clamp(max=limit)
+        return gate / (1 + torch.exp(-alpha * gate)) * (linear.clamp(-limit, limit) + 1)
 
     def layer(self, x: Tensor) -> Tensor:
         given = self.arguments.get

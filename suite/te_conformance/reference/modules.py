@@ -25,20 +25,16 @@ def _gelu(x: Tensor) -> Tensor:
     return x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-def _silu(x: Tensor) -> Tensor:
-    return x / 2 * (1 + torch.tanh(x / 2))
-
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": _gelu,
     "qgelu": lambda x: x / 2 * (1 + torch.tanh(0.851 * x)),
     "relu": lambda x: x * (x > 0),
     "srelu": lambda x: x * x * (x > 0),
-    "geglu": _gelu,
-    "reglu": lambda x: x * (x > 0),
-    "silu": _silu,
-    "swiglu": _silu,
+    "silu": lambda x: x / 2 * (1 + torch.tanh(x / 2)),
 }
+_GATES = {"geglu": "gelu", "qgeglu": "qgelu", "reglu": "relu", "sreglu": "srelu", "swiglu": "silu"}
+ACTIVATIONS = _PLAIN | {name: _PLAIN[gate] for name, gate in _GATES.items()}
+ACTIVATIONS["glu"] = lambda x: (1 + torch.tanh(x / 2)) / 2
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,12 @@ class Row:
         if len({FACTOR_OF.get(name, name) for name in self.options}) < len(self.options):
             return "two of its options exclude each other"
         words = {self.module, self.recipe, *self.names}
+
+        def holds(pattern: str) -> bool:
+            return words.isdisjoint(_matching(pattern.lstrip("!"))) == pattern.startswith("!")
+
         for reason, combinations in NEVER_TOGETHER.items():
-            if any(all(words & _matching(p) for p in patterns) for patterns in combinations):
+            if any(all(map(holds, patterns)) for patterns in combinations):
                 return reason
         return None
 

@@ -23,15 +23,17 @@ FUSED = ("LayerNormLinear", "LayerNormMLP")
 GEMMS = (*LINEARS, "LayerNormMLP", "GroupedLinear")
 NORMS = ("LayerNorm", "RMSNorm")
 ATTENDING = ("MultiheadAttention", "TransformerLayer")
-OPS = ("ops.Linear", "ops.Sequential")
+OPS = ("ops.Linear", "ops.Sequential", "ops.GroupedLinear")
+GROUPED = ("GroupedLinear", "ops.GroupedLinear")
 MODULES = (*GEMMS, *NORMS, *ATTENDING, *OPS)
 
 _CLASSIC = (*GEMMS, *ATTENDING)
 _WEIGHTED = (*_CLASSIC, *OPS)
+_BIASED = (*_CLASSIC, "ops.Linear", "ops.Sequential")
 _NORMED = (*FUSED, *ATTENDING, "ops.Sequential")
 _MLPS = ("LayerNormMLP", "TransformerLayer")
 _ATTENTION, _LAYER = ("MultiheadAttention",), ("TransformerLayer",)
-_GROUPED = ("GroupedLinear",)
+_GROUPED, _CHAINS, _SEQUENTIAL = GROUPED[:1], OPS[:2], ("ops.Sequential",)
 
 _ANY = ("bf16", *RECIPES)
 _DELAYED, _PER_TENSOR = ("delayed",), ("delayed", "current")
@@ -109,7 +111,7 @@ FACTORS: dict[str, list[Option]] = {
         Option("params_dtype:float32", "result", recipes=_NOT_FP4),
         Option("torch.autocast", "result"),
     ],
-    "bias": [_arg("bias", False, "result", _WEIGHTED)],
+    "bias": [_arg("bias", False, "result", _BIASED)],
     "returned bias": [_arg("return_bias", True, "result", (*GEMMS, *_ATTENTION))],
     "norm": [_arg("normalization", "RMSNorm", "result", _NORMED, implies=_WITH_NORM)],
     "gamma": [
@@ -129,22 +131,23 @@ FACTORS: dict[str, list[Option]] = {
         Option("fp8_output", "result", LINEARS, _DELAYED, call={"fp8_output": True}),
         Option("fp8_grad", "result", ("Linear",), _DELAYED, call={"fp8_grad": True}),
         Option("out", "nothing", _GROUPED, call={"out": MADE, "dgrad_out": MADE}),
-        _arg("MakeExtraOutput", True, "result", OPS),
+        _arg("MakeExtraOutput", True, "result", _CHAINS),
     ],
     "activation": [
-        _arg("activation", "swiglu", "result", (*_MLPS, "ops.Sequential")),
-        _arg("activation", "geglu", "result", ("LayerNormMLP", "ops.Sequential")),
-        _arg("activation", "srelu", "result", ("LayerNormMLP",)),
-        _arg("activation", "silu", "result", ("LayerNormMLP",)),
-        _arg("activation", "clamped_swiglu", "result", _MLPS, init=_CLAMP),
+        _arg("activation", "swiglu", "result", _MLPS + _SEQUENTIAL),
+        _arg("activation", "geglu", "result", ("LayerNormMLP", *_SEQUENTIAL)),
+        _arg("activation", "srelu", "result", ("LayerNormMLP", *_SEQUENTIAL)),
+        _arg("activation", "silu", "result", ("LayerNormMLP", *_SEQUENTIAL)),
+        _arg("activation", "clamped_swiglu", "result", _MLPS + _SEQUENTIAL, init=_CLAMP),
     ],
     "weight layout": [
         _arg("parameters_split", {"query": 192, "key": 64}, "nothing", LINEARS),
         _arg("fuse_qkv_params", True, "nothing", ATTENDING, init={"qkv_weight_interleaved": False}),
         _arg("qkv_weight_interleaved", True, "result", ATTENDING, init={"fuse_qkv_params": True}),
-        _arg("BasicLinear", True, "nothing", OPS),
+        _arg("BasicLinear", True, "nothing", _CHAINS),
     ],
     "saved activations": [
+        _arg("cache_quantized_input", True, "result", _SEQUENTIAL, recipes=_PER_TENSOR),
         _arg("save_original_input", True, "nothing", ("Linear", "GroupedLinear")),
         Option("LayerNormMLP.checkpoint", "nothing", ("LayerNormMLP",), init={"checkpoint": True}),
         Option(
@@ -161,18 +164,25 @@ FACTORS: dict[str, list[Option]] = {
         _arg("seq_length", 32, "nothing", (*_MLPS, *_ATTENTION), init={"micro_batch_size": 2}),
         _arg("layer_number", 3, "nothing", ATTENDING, call={"fast_zero_fill": False}),
         # On one rank. A row-parallel layer adds its bias after the GEMM has rounded.
-        _arg("parallel_mode", "column", "nothing", (*LINEARS, *_GROUPED)),
+        _arg(
+            "parallel_mode",
+            "column",
+            "nothing",
+            (*LINEARS, *_GROUPED, *_CHAINS),
+            implies=("tp_group",),
+        ),
         _arg("parallel_mode", "row", "result", ("Linear", *_GROUPED)),
         _arg("set_parallel_mode", True, "result", (*_MLPS, *_ATTENTION)),
     ],
-    "sequence parallel": [_arg("sequence_parallel", True, "nothing", (*GEMMS, *NORMS, *OPS))],
+    "process group": [_arg("tp_group", MADE, "nothing", _CLASSIC + _CHAINS)],
+    "sequence parallel": [_arg("sequence_parallel", True, "nothing", (*GEMMS, *NORMS, *_CHAINS))],
     "structure": [
         _arg("input_layernorm", True, "result", _ATTENTION),
         _arg("apply_residual_connection_post_layernorm", True, "result", _LAYER),
         _arg("output_layernorm", True, "result", _LAYER),
         _arg("parallel_attention_mlp", True, "result", _LAYER),
-        _arg("AddExtraInput", True, "result", OPS),
-        Option("idle_expert", "result", _GROUPED),
+        _arg("AddExtraInput", True, "result", _CHAINS),
+        Option("idle_expert", "result", GROUPED),
     ],
     "source": [
         _arg("attention_type", "cross", "result", _ATTENTION, call={"encoder_output": MADE}),
@@ -188,8 +198,8 @@ FACTORS: dict[str, list[Option]] = {
             },
             call={"encoder_output": MADE},
         ),
-        _arg("ConstantScale", 0.7, "result", OPS),
-        _arg("Quantize", True, "result", OPS),
+        _arg("ConstantScale", 0.7, "result", _CHAINS),
+        _arg("Quantize", True, "result", _CHAINS),
     ],
     "heads": [
         _arg("num_gqa_groups", 2, "result", ATTENDING),
@@ -200,7 +210,7 @@ FACTORS: dict[str, list[Option]] = {
         _arg("attn_mask_type", "no_mask", "result", ATTENDING),
         _arg("attn_mask_type", "arbitrary", "result", ATTENDING, call={"attention_mask": MADE}),
         _attending("attn_mask_type:padding_causal", _PADDED, attention_mask=MADE),
-        _attending("cu_seqlens", _PADDED, **_LENGTHS),
+        _attending("cu_seqlens", _PADDED, pad_between_seqs=False, **_LENGTHS),
         _arg("window_size", (7, 0), "result", ATTENDING),
         _attending(
             "bottom_right_diagonal",
@@ -238,7 +248,8 @@ FACTORS: dict[str, list[Option]] = {
         _switch("NVTE_BIAS_DROPOUT_FUSION", "0", _LAYER),
         _switch("NVTE_MASKED_SOFTMAX_FUSION", "0", ATTENDING),
         _switch("NVTE_UNFUSED_FP8_UPDATE", "1", _WEIGHTED, recipes=_DELAYED),
-        Option("NVTE_LAYERNORM_SM_MARGIN", "result", _NORMED + NORMS, switches=_SM_MARGINS),
+        Option("NVTE_LAYERNORM_SM_MARGIN", "result", FUSED + ATTENDING, switches=_SM_MARGINS),
+        _arg("sm_margin", 16, "result", NORMS + _SEQUENTIAL),
     ],
     "GELU fusion": [_switch("NVTE_BIAS_GELU_NVFUSION", "0", _MLPS, recipes=("bf16",))],
     # Uses: how the module is called and trained.
@@ -263,7 +274,7 @@ FACTORS: dict[str, list[Option]] = {
         Option("inference_mode", "nothing"),
         Option("another_recipe", "nothing", _WEIGHTED, RECIPES),
         # TE's own tests promise zero tokens for these two.
-        Option("empty_input", "sums", ("Linear", *_GROUPED), moves_scales=True),
+        Option("empty_input", "sums", ("Linear", *GROUPED), moves_scales=True),
     ],
     "wrapper": [
         Option("checkpoint", "nothing"),
@@ -302,11 +313,13 @@ FACTORS: dict[str, list[Option]] = {
         )
         for name in ("fuse_wgrad_accumulation", "fuse_wgrad_accumulation:as_megatron")
     ],
-    "delayed weight gradient": [_arg("delay_wgrad_compute", True, "sums", GEMMS)],
+    "delayed weight gradient": [
+        _arg("delay_wgrad_compute", True, "sums", (*GEMMS, "ops.GroupedLinear"))
+    ],
     # Without a weight gradient's GEMM, another kernel sums the bias gradient.
     "frozen": [
-        Option("frozen:matrices", "sums", _WEIGHTED, omits=("*gradient *",)),
-        Option("frozen:vectors", "sums", _WEIGHTED),
+        Option("frozen:matrices", "sums", _BIASED, omits=("*gradient *",)),
+        Option("frozen:vectors", "sums", _BIASED),
         Option("frozen:first_block", "sums", omits=("0.*gradient *",)),
     ],
     "input gradient": [Option("input_without_grad", "nothing")],
@@ -324,6 +337,11 @@ FACTORS: dict[str, list[Option]] = {
 # Not crossed with the others.
 EXTRAS = [
     Option("equal_weights", "result"),
+    *(
+        _arg("activation", name, "result", ("LayerNormMLP", *_SEQUENTIAL))
+        for name in ("glu", "qgelu", "qgeglu", "relu", "reglu", "sreglu")
+    ),
+    _arg("glu_interleave_size", 32, "result", _SEQUENTIAL),
     Option("tokens:2048", "result"),  # TE offloads only tensors of 256K elements or more.
 ]
 
@@ -338,14 +356,26 @@ _CROSS = "attention_type:cross|layer_type:decoder|enc_dec_*"
 NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     "a graph has fixed shapes, buffers, kernels and random numbers": [
         (_GRAPHS, "batch_size_changes|empty_input|idle_expert|another_recipe|forwards_first"),
-        (_GRAPHS, f"deepcopy:after_training|called_twice|nvfp4|{_DROPOUT}"),
-        (_GRAPHS, "checkpoint_core_attention|cu_seqlens|alibi_slopes|autocast:per_block"),
+        (_GRAPHS, f"deepcopy:after_training|called_twice|nvfp4|get_rng_state_tracker|{_DROPOUT}"),
+        (
+            _GRAPHS,
+            "ops.GroupedLinear|checkpoint_core_attention|cu_seqlens|alibi_slopes|autocast:per_block",
+        ),
     ],
+    "a graph passes on plain tensors, and holds the transposed copy that a raw update drops": [
+        (_GRAPHS, "fp8_grad|quantized_model_init:raw_update")
+    ],
+    "the bias would be added after the cast": [("fp8_output", "parallel_mode:row")],
+    "the first call's input gradient moves the second's scale": [
+        ("fp8_grad", "input_without_grad", "called_twice")
+    ],
+    "the operation casts what the recipe keeps": [("Quantize", "backward_override:high_precision")],
+    "as documented": [("parallel_attention_mlp", _CROSS)],
     "offloading follows one microbatch through its layers": [(_OFFLOAD, "forwards_first")],
     "it is an argument of te.checkpoint": [("use_reentrant:False", f"{_GRAPHS}|{_OFFLOAD}")],
     "one region or several": [("autocast:per_block", "checkpoint:around_autocast")],
     "as in torch, a reentrant checkpoint needs an input with a gradient": [
-        ("input_without_grad", "checkpoint|checkpoint:*")
+        ("input_without_grad", "checkpoint|checkpoint:*", "!use_reentrant:False")
     ],
     "the first block would have no backward pass": [
         ("input_without_grad", "frozen:first_block", f"{_GRAPHS}|{_OFFLOAD}"),
@@ -368,6 +398,10 @@ NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     "FP8 parameters are made on the GPU, for one recipe, and keep no other precision": [
         (_FP8_PARAMETERS, "Module.to|another_recipe|backward_override:high_precision"),
     ],
+    "the second operation takes the shared parameter's scale over, and starts it afresh": [
+        ("ops.*", "delayed", _FP8_PARAMETERS, "tied_weights")
+    ],
+    "a process group cannot be copied": [("tp_group", "deepcopy*")],
     "it needs a resume": [("quantized_model_init:on_resume", "deepcopy*|device:meta")],
     "dropout changes the amax that an evaluation leaves": [
         ("delayed", "no_grad|no_grad:after_training|inference_mode", _DROPOUT)

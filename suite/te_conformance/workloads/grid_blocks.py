@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.spec.grid import Row
-from te_conformance.spec.options import MADE, NORMS
+from te_conformance.spec.options import GROUPED, MADE, NORMS
 from te_conformance.targets.base import Configurable
 
 WIDTH, OUT, HEADS, LENGTH = 128, 256, 4, 32
@@ -23,6 +23,8 @@ _MLP = {"hidden_size": WIDTH, "ffn_hidden_size": OUT}
 _ATTENTION = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "attention_dropout": 0.0}
 _SIZES: dict[str, dict[str, Any]] = {
     "GroupedLinear": _LINEAR | {"num_gemms": 2},
+    # Its bias gradient is a Triton kernel, which needs a C compiler at run time.
+    "ops.GroupedLinear": _LINEAR | {"num_gemms": 2, "bias": False},
     "LayerNormMLP": _MLP,
     "MultiheadAttention": _ATTENTION,
     "TransformerLayer": _MLP | _ATTENTION | {"hidden_dropout": 0.0},
@@ -47,6 +49,8 @@ class Block(nn.Module):
         init = dict(self.init)
         if row.has("mask_in_forward"):
             self.call |= {name: init.pop(name) for name in _ALSO_OF_FORWARD if name in init}
+        if "tp_group" in init:
+            init["tp_group"] = torch.distributed.group.WORLD
         if "init_method" in init:
             has_two = "hidden_size" in init
             names = list(INITIAL)[: 1 + has_two]
@@ -60,6 +64,10 @@ class Block(nn.Module):
         # With a view of its own, the module's gradient is whole before the residual's is added.
         y = self.joined(self.module(x.view_as(x), **self.arguments(x), **flag))
         return sum((part / 2 for part in y.split(WIDTH, -1)), x)
+
+    def backward_dw(self) -> None:
+        """A graph replaces this method too."""
+        self.module.backward_dw()
 
     def joined(self, outputs: list[Tensor]) -> Tensor:
         y = torch.cat(outputs, -1)
@@ -81,7 +89,7 @@ class Block(nn.Module):
         for name in (name for name, value in self.call.items() if value is MADE):
             made = live.get(name, partial(_made, name, self.row, self._batch(x), x.device))
             arguments[name] = made()
-        if self.row.module == "GroupedLinear":
+        if self.row.module in GROUPED:
             busy = [tokens * (group != self.idle_group) for group in range(2)]
             arguments["m_splits"] = busy if self.row.has("idle_expert") else [tokens // 2] * 2
         return arguments
@@ -107,7 +115,7 @@ class Block(nn.Module):
 
 
 def tokens_of(row: Row, batch: int) -> tuple[int, int]:
-    length = GROUPED_LENGTH if row.module == "GroupedLinear" else LENGTH
+    length = GROUPED_LENGTH if row.module in GROUPED else LENGTH
     return (batch, length) if row.has("qkv_format:bshd") else (length, batch)
 
 

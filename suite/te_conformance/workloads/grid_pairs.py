@@ -1,9 +1,11 @@
 """Judges a row of the grid against its plain run, and that against the float64 reference."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from te_conformance.judge.exactly import equal
@@ -25,11 +27,24 @@ FEWEST_ELEMENTS = 16
 
 
 def judge_row(target: Configurable, row: Row, seed: int) -> list[Measure]:
-    with target.repeatable(row.merged("switches")):
+    with (
+        target.repeatable(row.merged("switches")),
+        _one_rank() if row.has("tp_group") else nullcontext(),
+    ):
         got = Training(target, row, seed).run()
         wanted = Training(target, row.plain, seed, accumulate=False).run()
         tied = _against_the_reference(Training(target, row.plain, seed))
     return [*tied, *_against_the_plain_run(row, got, wanted), *got.invariants]
+
+
+@contextmanager
+def _one_rank() -> Iterator[None]:
+    """Trainers pass their process group also when it has one rank, and nothing is sent then."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
 def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Measure]:
@@ -98,8 +113,9 @@ def _solve(
 
 def _nearest_spec(row: Row) -> ModuleSpec:
     """The judge reads from it how many GEMMs add their hardware's errors."""
+    activation = row.merged("init").get("activation", "gelu")
     if row.module in ATTENDING:
-        return TransformerLayer(WIDTH, OUT, HEADS)
+        return TransformerLayer(WIDTH, OUT, HEADS, activation=activation)
     if row.module in ("LayerNormMLP", "ops.Sequential"):
-        return LayerNormMLP(WIDTH, OUT, activation=row.merged("init").get("activation", "gelu"))
+        return LayerNormMLP(WIDTH, OUT, activation=activation)
     return Norm(WIDTH) if row.module in NORMS else Linear(WIDTH, OUT)

@@ -86,7 +86,7 @@ class Search:
 
     def _is_documented(self, row: Row) -> bool:
         """TE documents each option by itself. It does not promise every recipe or combination."""
-        if len(row.options) > 1:
+        if len(row.options) > 1 or row.merged("recipe"):
             return False
         simplest = next(r for r in PRECISIONS if all(r in OPTIONS[o].recipes for o in row.options))
         return self._trial(replace(row, recipe=simplest)).refused
@@ -100,7 +100,7 @@ class Search:
         )
         row = next(filter(fails, guesses), row)
         row = row.only(row.names) if fails(row.only(row.names)) else row
-        for name in row.options:
+        for name in sorted(row.options, key=lambda name: not OPTIONS[name].implies):
             smaller = row.only(set(row.options) - {name})
             row = smaller if fails(smaller) else row
         self.smallest.append(row)

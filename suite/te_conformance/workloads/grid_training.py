@@ -279,7 +279,7 @@ class Training:
         y.backward(batch.dy)
         if self.has("delay_wgrad_compute"):
             for block in reversed(self.blocks):
-                block.module.backward_dw()
+                block.backward_dw()
 
     def discarded_pass(self, recipe: Recipe | None) -> None:
         batch = self.batch(1, 0)
@@ -319,9 +319,9 @@ class Training:
         if self.recipe is None or self.row.module in NORMS:
             return []
         forwards = 1 + self.has("checkpoint|checkpoint:*") + self.has("checkpoint:nested")
-        forwards *= 1 + self.has("LayerNormMLP.checkpoint")
         matrices = sum(ps[0].dim() == 2 for block in self.blocks for ps in block.parts().values())
         allowed = forwards * (1 if self.has("is_first_microbatch") else passes)
+        allowed += passes * self.has("LayerNormMLP.checkpoint")  # Its own recompute has no cache.
         why = "a forward pass casts each weight once, and not at all if it is cached"
         casts = Measure(
             f"step {step}, casts of a weight", work.weight_casts / matrices, why, high=allowed

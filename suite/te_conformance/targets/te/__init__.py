@@ -18,6 +18,7 @@ from te_conformance import spec as specs
 from te_conformance.machine.capabilities import release
 from te_conformance.machine.description import TeInstall
 from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
+from te_conformance.spec.options import OPS
 from te_conformance.targets.base import (
     Cast,
     ScalingState,
@@ -27,8 +28,9 @@ from te_conformance.targets.base import (
     load_weights,
 )
 from te_conformance.targets.te import blocks, meta, uses
-from te_conformance.targets.te.configured import configure
+from te_conformance.targets.te.configured import ConfiguredModule
 from te_conformance.targets.te.modules import construct
+from te_conformance.targets.te.operations import Operations
 
 _RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling"} | {
     name: recipe.class_name for name, recipe in blocks.RECIPES.items()
@@ -174,7 +176,7 @@ class TeTarget:
         return self.te.checkpoint(function, *args, **kwargs)
 
     def configure(self, module: str, arguments: Mapping[str, Any]) -> nn.Module:
-        return configure(module, arguments)
+        return (Operations if module in OPS else ConfiguredModule)(module, dict(arguments))
 
     def is_refusal(self, error: Exception) -> bool:
         return uses.is_refusal(error)

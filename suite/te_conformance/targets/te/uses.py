@@ -77,7 +77,12 @@ def graphed(
     if "recipe" not in inspect.signature(make).parameters:
         names = ("fp8_enabled", "fp8_recipe", "fp8_weight_caching")
     options = dict(zip(names, (recipe is not None, recipe, cached), strict=True))
-    make(tuple(modules), tuple((x,) for x in samples), allow_unused_input=True, **options)
+    kind, graph = type(modules[0]), import_module("transformer_engine.pytorch.graph")
+    try:  # TE wraps the class's call and sets a global flag, and undoes neither if it raises.
+        with mock.patch.object(kind, "__call__", kind.__call__):
+            make(tuple(modules), tuple((x,) for x in samples), allow_unused_input=True, **options)
+    finally:
+        graph.set_capture_end()
 
 
 @contextmanager
