@@ -62,6 +62,12 @@ def active():
     return nullcontext() if running else Devices()
 
 
+@contextmanager
+def active_in_kernel():
+    with torch._C._EnableTorchFunction(), active():
+        yield
+
+
 def leave_error(error):
     """CUDA keeps the last error of each thread until a launch from that thread reports it."""
     _last_errors[_thread()] = error
@@ -96,6 +102,7 @@ def kernel(function):
         with torch._C.DisableTorchFunction():
             # A tensor without dimensions is passed as a number.
             given = [t for t in _buffers([*args, *kwargs.values()]) if t.dim() and t.numel()]
+            given = [t for t in given if not _is_pinned(t)]
             if strays := set(map(_where, given)) - {gpu}:
                 raise _mixed(getattr(function, "__name__", "a kernel"), strays | {gpu})
             results = function(*args, **kwargs)
@@ -142,6 +149,10 @@ def _call(func, args, kwargs):
     results = func(*args, **kwargs)
     for tensor in _tensors([results]):
         _where(tensor, at)
+    if name == "empty_like" and _is_wrapper(results):  # It was told "cpu", whatever was asked.
+        for buffer in _tensors(vars(results).values()):
+            memory.move(buffer.untyped_storage(), at)
+            buffer.untyped_storage().pinned = at == HOST  # As TE's offloading asks.
     return results
 
 
@@ -196,6 +207,11 @@ def _where(tensor, default=None):
 def _is_wrapper(tensor):
     """TE's quantized tensors have no storage of their own."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _is_pinned(tensor):
+    """Kernels can reach pinned memory."""
+    return not _is_wrapper(tensor) and getattr(tensor.untyped_storage(), "pinned", False)
 
 
 def _tensors(values):

@@ -26,6 +26,10 @@ def locate(storage, default):
     return storage.allocation.device
 
 
+def move(storage, device):
+    storage.allocation = Allocation(device, storage.nbytes())
+
+
 def reset_peak(device=None):
     Allocation.peak = Allocation.allocated
 
@@ -41,7 +45,7 @@ def restored(storage, location):
         return None
     index = torch.device(location).index
     device = torch.cuda.current_device() if index is None else index
-    storage.allocation = Allocation(device, storage.nbytes())
+    move(storage, device)
     return storage
 
 
@@ -51,7 +55,7 @@ def cloned(clone):
     def on_same_device(storage):
         copy = clone(storage)
         if hasattr(storage, "allocation"):
-            copy.allocation = Allocation(storage.allocation.device, copy.nbytes())
+            move(copy, storage.allocation.device)
         return copy
 
     return on_same_device

@@ -141,7 +141,7 @@ def _codes_shape(shape, width, columnwise):
     if width < 128 and (shape[:-1].numel() % width or shape[-1] % width):
         raise RuntimeError(f"this recipe needs dimensions that are multiples of {width}")
     if columnwise and width != 32:
-        shape = (shape[-1], *shape[:-1]) if width == 128 else (shape[-1], shape[:-1].numel())
+        shape = (*shape[-1:], *shape[:-1]) if width == 128 else (shape[-1], shape[:-1].numel())
     return (*shape[:-1], shape[-1] // 2) if width == 16 else shape
 
 

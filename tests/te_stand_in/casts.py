@@ -39,6 +39,11 @@ def scale_from(amax, top, fallback):
     return scale.where((amax > 0) & (amax < math.inf), fallback)
 
 
+def current_scale(amax, top, power_of_two, epsilon):
+    scale = scale_from(amax.clamp(min=epsilon), top, torch.ones(()))
+    return torch.exp2(scale.frexp().exponent - 1.0) if power_of_two else scale
+
+
 def to_codes(scaled, dtype):
     top = torch.finfo(dtype).max
     return scaled.clamp(-top, top).to(dtype).view(torch.uint8)
@@ -116,10 +121,8 @@ def _fill(output, values, quantizer):
     else:
         if quantizer.with_amax_reduction:
             torch.distributed.all_reduce(amax, ReduceOp.MAX, quantizer.amax_reduction_group)
-        amax = amax.clamp(min=quantizer.amax_epsilon)
-        scale = scale_from(amax, torch.finfo(fp8).max, torch.ones(()))
-        if quantizer.force_pow_2_scales:
-            scale = torch.exp2(scale.frexp().exponent - 1.0)
+        options = quantizer.force_pow_2_scales, quantizer.amax_epsilon
+        scale = current_scale(amax, torch.finfo(fp8).max, *options)
     codes = to_codes(values.float() * scale, fp8).contiguous()
     if CAST_SETS_USAGE:
         data, transpose = _has_data(quantizer), _has_transpose(quantizer)

@@ -3,16 +3,20 @@
 import enum
 import re
 from functools import wraps
+from importlib import import_module
 from types import ModuleType
 
 import torch
 
 from simulated_gpu import devices
 from simulated_gpu.cards import CARD
-from te_stand_in import activations, casts, dropout, gemm, layouts, norms, rope, softmax
 from te_stand_in.tensors import DTYPE_IDS
 
 NAME = "transformer_engine_torch"
+_PARTS = (
+    *("activations", "casts", "dropout", "gemm", "layouts", "multi_tensor", "norms"),
+    *("optimizers", "rope", "shards", "softmax"),
+)
 
 # TE indexes its scales with these.
 _FORWARD_SLOTS = [f"GEMM{n}_{role}" for n in "123" for role in ("INPUT", "WEIGHT", "OUTPUT")]
@@ -32,8 +36,8 @@ def create(sources):
     for name, members in _enums_used_in(sources).items():
         values = {member: _VALUES.get(member, 100 + i) for i, member in enumerate(sorted(members))}
         setattr(module, name, enum.IntEnum(name, values, module=NAME))
-    for part in (activations, casts, dropout, gemm, layouts, norms, rope, softmax):
-        for name, kernel in part.KERNELS.items():
+    for part in _PARTS:
+        for name, kernel in import_module(f"te_stand_in.{part}").KERNELS.items():
             setattr(module, name, _outside_autograd(kernel))
     module.FP8TensorMeta = type("FP8TensorMeta", (), {})
     module.get_cublasLt_version = lambda: 130100

@@ -23,6 +23,12 @@ _REPLACED_FUNCTIONS = {
     "_get_cuda_rng_state": "torch.get_rng_state()",
     "_set_cuda_rng_state": "torch.set_rng_state(new_state)",
 }
+# These make tensors while torch or a kernel has switched the simulated devices off.
+_CALLED_BACK = {
+    "__torch_dispatch__": "devices",
+    "get_random_sign_mask_for_rht": "devices_in_kernel",
+    "get_rht_matrix": "devices_in_kernel",
+}
 # Without a card: Hopper's memory layouts, with Blackwell's recipes.
 _EVERY_RECIPE = {"check_mxfp8_support": "(True, '')", "check_nvfp4_support": "(True, '')"}
 _HOPPER = runtime.functions(CARDS["h100"]) | {"current_device": lambda: torch.device("cpu")}
@@ -30,6 +36,7 @@ _PRETEND = SimpleNamespace(
     cuda=SimpleNamespace(**vars(torch.cuda) | _HOPPER),
     cuda_version="13.0",
     devices=devices.active,
+    devices_in_kernel=devices.active_in_kernel,
     is_compiling=torch.compiler.is_compiling,
 )
 
@@ -44,8 +51,9 @@ class _OnCard(ast.NodeTransformer):
     def visit_FunctionDef(self, node):
         if node.name in self.replaced:
             node.body = [ast.Return(_expression(self.replaced[node.name]))]
-        if CARD and node.name == "__torch_dispatch__":
-            node.body = [ast.With([ast.withitem(_expression("__pretend__.devices()"))], node.body)]
+        if CARD and node.name in _CALLED_BACK:
+            context = _expression(f"__pretend__.{_CALLED_BACK[node.name]}()")
+            node.body = [ast.With([ast.withitem(context)], node.body)]
         return self.generic_visit(node)
 
     def visit_Attribute(self, node):

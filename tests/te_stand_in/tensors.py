@@ -20,7 +20,7 @@ def torch_dtype(te_dtype):
 
 
 def rows(x):
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1:].numel())
 
 
 def dense(x):
