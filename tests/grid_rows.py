@@ -31,7 +31,7 @@ UNCROSSED = [
     *product(["ops.Sequential"], ["current"], product(ACTIVATIONS, ["cache_quantized_input"])),
     *product(["ops.Sequential"], ["current"], product(SWIGLUS, ["glu_interleave_size:32"])),
 ]
-ATTEMPTS = 4
+ATTEMPTS = 12
 
 REFUSED = [
     Match(recipes=["delayed"], options=["save_original_input"]),

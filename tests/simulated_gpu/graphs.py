@@ -34,7 +34,7 @@ class Graph:
             buffer.copy_(content)
 
     def replay(self):
-        with torch.no_grad(), torch._C.DisableTorchFunction():
+        with torch.no_grad(), torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
             for operation, args, kwargs, outputs in self.operations:
                 results = tree_leaves(operation(*args, **kwargs))
                 for output, result in zip(outputs, results, strict=True):

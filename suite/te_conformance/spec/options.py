@@ -401,6 +401,7 @@ NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     "the second operation takes the shared parameter's scale over, and starts it afresh": [
         ("ops.*", "delayed", _FP8_PARAMETERS, "tied_weights")
     ],
+    "only a model's first layer renews the ALiBi bias": [("layer_number:3", "alibi_slopes")],
     "a process group cannot be copied": [("tp_group", "deepcopy*")],
     "it needs a resume": [("quantized_model_init:on_resume", "deepcopy*|device:meta")],
     "dropout changes the amax that an evaluation leaves": [

@@ -41,7 +41,7 @@ class Block(nn.Module):
 
     def __init__(self, target: Configurable, row: Row, device: object, dtype: torch.dtype) -> None:
         super().__init__()
-        self.row, self.idle_group = row, 0
+        self.row = row
         self.init, self.call = (
             _SIZES.get(row.module, _LINEAR) | row.merged("init"),
             row.merged("call"),
@@ -59,10 +59,10 @@ class Block(nn.Module):
             row.module, init | {"device": device, "params_dtype": dtype}
         )
 
-    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
-        flag = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
+    def forward(self, x: Tensor, idle_group: int = 0, **flag: bool) -> Tensor:
+        """`flag` is `is_first_microbatch`, if the row has it."""
         # With a view of its own, the module's gradient is whole before the residual's is added.
-        y = self.joined(self.module(x.view_as(x), **self.arguments(x), **flag))
+        y = self.joined(self.module(x.view_as(x), **self.arguments(x, idle_group), **flag))
         return sum((part / 2 for part in y.split(WIDTH, -1)), x)
 
     def backward_dw(self) -> None:
@@ -77,7 +77,7 @@ class Block(nn.Module):
         padding = _made("padding", self.row, self._batch(y), y.device)
         return y.masked_fill((padding if self._batch_first else padding.T)[..., None], 0)
 
-    def arguments(self, x: Tensor) -> dict[str, Any]:
+    def arguments(self, x: Tensor, idle_group: int = 0) -> dict[str, Any]:
         """Of the module's `forward`."""
         tokens = x.shape[:-1].numel()
         live: dict[str, Callable[[], Tensor]] = {
@@ -90,7 +90,7 @@ class Block(nn.Module):
             made = live.get(name, partial(_made, name, self.row, self._batch(x), x.device))
             arguments[name] = made()
         if self.row.module in GROUPED:
-            busy = [tokens * (group != self.idle_group) for group in range(2)]
+            busy = [tokens * (group != idle_group) for group in range(2)]
             arguments["m_splits"] = busy if self.row.has("idle_expert") else [tokens // 2] * 2
         return arguments
 

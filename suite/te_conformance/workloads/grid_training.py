@@ -231,6 +231,7 @@ class Training:
         if self.has(DROPOUT):
             torch.manual_seed(batch.seed)
         options = {"is_first_microbatch": batch.first} if self.has("is_first_microbatch") else {}
+        options |= {"idle_group": batch.first} if self.has("idle_expert") else {}
         regions = [partial(self.target.autocast, recipe), nullcontext]
         outer, inner = reversed(regions) if self.has("autocast:per_block") else regions
 
@@ -238,7 +239,6 @@ class Training:
             offloading, release = self.offloading()
             with outer():
                 for block in self.blocks:
-                    block.idle_group = batch.first
                     with inner(), offloading:
                         x = self.call(block, x, options)
                     x = release(x)
@@ -276,6 +276,8 @@ class Training:
     def backward(self, batch: Batch, y: Tensor) -> None:
         if not y.requires_grad:
             raise AssertionError("the output is cut off from the graph, so nothing gets a gradient")
+        if y.dtype != batch.x.dtype:
+            raise AssertionError(f"the output is {y.dtype}, and the input {batch.x.dtype}")
         y.backward(batch.dy)
         if self.has("delay_wgrad_compute"):
             for block in reversed(self.blocks):
