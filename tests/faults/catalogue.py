@@ -4,6 +4,7 @@ from faults import (  # noqa: F401
     aimed,
     in_block_kernels,
     in_kernels,
+    in_options,
     in_scaled_mm,
     in_te_python,
     in_torch_target,

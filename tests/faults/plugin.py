@@ -14,6 +14,13 @@ else:
     CATALOGUE[os.environ["FAULT"]].plant()
 
 
+def pytest_collection_modifyitems(items):
+    """The grid catches most faults, and would hide which other checks do."""
+    items.sort(
+        key=lambda item: (item.path.name == "test_grid.py") + item.name.startswith("test_grid")
+    )
+
+
 def pytest_runtest_teardown(item, nextitem):
     """One file's verdict is enough, unless every catching check is wanted."""
     last_of_its_file = nextitem is not None and nextitem.path != item.path

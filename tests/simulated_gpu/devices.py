@@ -134,6 +134,8 @@ def _call(func, args, kwargs):
         raise RuntimeError(f"{name}: the generator is on another device than the tensor")
 
     if at != HOST:
+        if name in ("tensor", "as_tensor") and not tensors:
+            _refuse_in_a_capture()
         if func.__name__ != "__get__":
             _report_last_error()
         if name in ("numpy", "__array__"):
@@ -184,10 +186,17 @@ def _moved(name, tensor, *args, copy=False, **kwargs):
         dtype, memory_format, at = None, None, _number(name)
     if at is None:
         return tensor.to(*args, **kwargs)
-    copy = copy or at != _where(tensor)
+    if at != _where(tensor):
+        _refuse_in_a_capture()
+        copy = True
     result = tensor.to(dtype or tensor.dtype, copy=copy, memory_format=memory_format)
     _where(result, at)
     return result
+
+
+def _refuse_in_a_capture():
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a copy from or to pageable memory while a graph was being captured")
 
 
 def _number(device):

@@ -45,6 +45,14 @@ class Graph:
         self.operations.clear()
 
 
+def _reads_back(operation, args):
+    """A value, or a shape that depends on values."""
+    aten = torch.ops.aten
+    if operation is aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return operation.overloadpacket in (aten._local_scalar_dense, aten.nonzero, aten.masked_select)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, operations):
         super().__init__()
@@ -53,7 +61,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # A quantized tensor turns this into plain operations first.
-        if operation is torch.ops.aten._local_scalar_dense.default:
+        if _reads_back(operation, args):
             raise RuntimeError("a value was read back while a graph was being captured")
         with torch._C.DisableTorchFunction():  # Devices are judged by the call that led here.
             return self._record(operation, args, kwargs or {})

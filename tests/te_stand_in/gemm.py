@@ -142,4 +142,21 @@ def te_general_grouped_gemm(
     return biases
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (generic_gemm, te_general_grouped_gemm)}
+def splits_to_offsets(sizes, width):
+    return torch.cat([sizes.new_zeros(1), sizes.cumsum(0) * width])
+
+
+def te_general_grouped_gemm_for_discrete_in(*args):
+    """One kernel for all groups, which the simulated cuBLAS 13.1 does not have."""
+    raise RuntimeError("the grouped GEMM requires cuBLAS 13.3+")
+
+
+KERNELS = {
+    kernel.__name__: kernel
+    for kernel in (
+        generic_gemm,
+        te_general_grouped_gemm,
+        splits_to_offsets,
+        te_general_grouped_gemm_for_discrete_in,
+    )
+} | {"get_grouped_gemm_setup_workspace_size": lambda groups: 1}

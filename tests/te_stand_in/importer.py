@@ -92,6 +92,8 @@ class _ToCpu(_OnCard):
                 return self.visit(tensor)
             case ast.Attribute(attr="device", value=ast.Name("torch")):
                 del node.args[1:]  # A CPU has no index.
+            case ast.Attribute(attr="get_autocast_gpu_dtype"):
+                return _expression("torch.get_autocast_dtype('cpu')")
             case ast.Attribute(attr="is_autocast_enabled"):
                 node.args = [ast.Constant("cpu")]
         return super().visit_Call(node)

@@ -4,7 +4,7 @@ import torch
 
 
 def forward(scores, mask, scale):
-    logits = scores.float() * float(scale)
+    logits = scores.float() * scale
     if mask is None:
         return logits.softmax(-1).to(scores.dtype)
     mask = mask.bool()
@@ -20,7 +20,7 @@ def _causal(scores, scale):
 
 def _backward(dy, y, scale):
     weighted = dy.float() * y.float()
-    return ((weighted - y.float() * weighted.sum(-1, keepdim=True)) * float(scale)).to(y.dtype)
+    return ((weighted - y.float() * weighted.sum(-1, keepdim=True)) * scale).to(y.dtype)
 
 
 _FORWARD = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from te_conformance.judge.measure import Expectations
+from te_conformance.judge.measure import SHOWN, Expectations
 from te_conformance.spec.grid import Row
 from te_conformance.workloads.grid_search import Search
 
@@ -20,6 +20,8 @@ class Grid:
             raise AssertionError(failure)
         if known := [issue for findings in found for issue in findings.known]:
             pytest.xfail(min(known, key=lambda issue: issue.harmless).summary)
+            # Under --runxfail that call returns.
+            raise AssertionError("\n".join([f for r in found for f in r.excused][:SHOWN]))
         if refusals := [refusal for findings in found for refusal in findings.refusals]:
             pytest.skip(refusals[0])
         self.expect(*measures)

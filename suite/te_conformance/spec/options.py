@@ -327,9 +327,10 @@ FACTORS: dict[str, list[Option]] = {
         Option("called_twice", "sums", implies=("equal_weights",), moves_scales=True),
         Option("tied_weights", "sums", implies=("equal_weights",)),
     ],
+    # torch sums the gradient of a bias that it adds in an order that follows the layout.
     "input": [
-        Option("input:2d", "nothing", (*GEMMS, *NORMS, *OPS)),
-        Option("input:strided", "nothing"),
+        Option("input:2d", "sums", (*GEMMS, *NORMS, *OPS)),
+        Option("input:strided", "sums"),
         Option("batch_size_changes", "result"),
     ],
 }

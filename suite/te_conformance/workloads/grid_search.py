@@ -31,6 +31,8 @@ class Findings:
     measures: list[Measure] = field(default_factory=list)
     failure: str | None = None
     known: list[Issue] = field(default_factory=list)
+    excused: list[str] = field(default_factory=list)
+    """The failures that the known issues explain."""
     refusals: list[str] = field(default_factory=list)
 
 
@@ -64,9 +66,12 @@ class Search:
         for issue, names in met:
             findings.known.append(issue)
             yield [] if issue.harmless else names
-        if self._fatal(row) or not self._unexplained(row):
+        if self._fatal(row):
             return
         trial = self._trial(row)
+        if not self._unexplained(row):
+            findings.excused += trial.failures
+            return
         if trial.refused or trial.lacking:
             smallest = self._shrunk(row, lambda other: self._trial(other) == trial)
             if trial.lacking or not self._is_documented(smallest):

@@ -302,8 +302,8 @@ class Training:
     def clear_gradients(self) -> None:
         for _, _, parameter in self.parameters():
             parameter.grad = None
-            if hasattr(parameter, "main_grad"):
-                parameter.main_grad.zero_()
+            if (main_grad := getattr(parameter, "main_grad", None)) is not None:
+                main_grad.zero_()
 
     def collect_gradients(self, step: int) -> None:
         for name, index, parts in self.weights():
@@ -338,7 +338,7 @@ class Training:
 
 def gradient_of(leaf: Any, name: str) -> Tensor:
     """As Megatron reads it: `.grad` is a placeholder once TE has added to `main_grad`."""
-    if hasattr(leaf, "main_grad"):
+    if getattr(leaf, "main_grad", None) is not None:
         counts = leaf.grad is not None and not getattr(leaf, "grad_added_to_main_grad", False)
         return leaf.main_grad + leaf.grad if counts else leaf.main_grad
     if leaf.grad is None:

@@ -1,5 +1,6 @@
 """Ways of running TE's modules that need its private state, or differ between its releases."""
 
+import gc
 import inspect
 import os
 import re
@@ -41,9 +42,11 @@ def repeatable(switches: Mapping[str, str]) -> Iterator[None]:
     te = import_module("transformer_engine.pytorch")
     attention = import_module(te.DotProductAttention.__module__)
     # Dynamo turns eager at its recompile limit, which could fall between the two runs of a pair.
+    # TorchScript, which TE uses without Dynamo, changes its kernels after the first calls.
     with (
         mock.patch.dict(os.environ, _REPEATABLE | dict(switches)),
         torch.compiler.set_stance("force_eager"),
+        torch.jit.optimized_execution(False),
     ):
         attention._attention_backends["backend_selection_requires_update"] = True
         try:
@@ -78,11 +81,13 @@ def graphed(
         names = ("fp8_enabled", "fp8_recipe", "fp8_weight_caching")
     options = dict(zip(names, (recipe is not None, recipe, cached), strict=True))
     kind, graph = type(modules[0]), import_module("transformer_engine.pytorch.graph")
+    gc.disable()  # Freeing an earlier graph during a capture would end the capture.
     try:  # TE wraps the class's call and sets a global flag, and undoes neither if it raises.
         with mock.patch.object(kind, "__call__", kind.__call__):
             make(tuple(modules), tuple((x,) for x in samples), allow_unused_input=True, **options)
     finally:
         graph.set_capture_end()
+        gc.enable()
 
 
 @contextmanager

@@ -1,0 +1,48 @@
+"""Faults that need an option or a way of calling, planted in TE 2.21 for the grid to find."""
+
+import torch
+
+from faults.fault import TE_PYTHON, fault
+
+
+def te(path):
+    return fault(TE_PYTHON, f"transformer_engine.pytorch{path}", "test_grid")
+
+
+@te(":LayerNormMLP.__init__")
+def epsilon_ignored(init, module, *args, eps=None, **options):
+    """LayerNormMLP ignores `eps`"""
+    init(module, *args, **options)
+
+
+@te(":Linear.forward")
+def saved_input_overwritten(forward, module, x, **options):
+    """With `save_original_input`, the backward pass rounds the caller's input in place"""
+    y = forward(module, x, **options)
+    if module.save_original_input and getattr(y, "grad_fn", None):
+
+        def overwrite(*_):
+            x.data.round_()
+
+        y.grad_fn.register_hook(overwrite)
+    return y
+
+
+@te(":LayerNormLinear.forward")
+def cached_weight_cast_again(forward, module, x, is_first_microbatch=None, **options):
+    """A cached weight is cast for every microbatch, with the right result"""
+    flag = None if is_first_microbatch is None else not module.fuse_wgrad_accumulation
+    return forward(module, x, is_first_microbatch=is_first_microbatch or flag, **options)
+
+
+@te(":GroupedLinear.forward")
+def main_grad_overwritten(forward, module, x, m_splits, is_first_microbatch=None, **options):
+    """GroupedLinear takes every microbatch for the first, and overwrites `main_grad`"""
+    flag = module.fuse_wgrad_accumulation or is_first_microbatch
+    return forward(module, x, m_splits, flag, **options)
+
+
+@te(".distributed:_set_cuda_rng_state")
+def recompute_draws_new_dropout(restore, state, **options):
+    """Recompute does not restore the random state, so dropout drops other elements"""
+    torch.manual_seed(0)
