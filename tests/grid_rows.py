@@ -1,7 +1,8 @@
 """Appends rows to the grid until it covers what the table asks for. `ci/grid-rows` runs it.
 
 quick: every pair of module, recipe, option and use.
-full: every pair of recipe, option and use on each module.
+full: every pair of recipe, option and use on each module, and on Linear every pair of options and
+uses under each recipe.
 """
 
 import random
@@ -145,8 +146,10 @@ def additions(levels):
     for row in (Row(module, recipe).only(names) for module, recipe, names in UNCROSSED):
         if row not in levels:
             yield row, levels.setdefault(row, "full")
-    for level, recipes, module in product(["quick", "full"], PHASES, MODULES):
-        counted = (row for row, lowest in levels.items() if lowest in ("quick", level))
+    rounds = [(*r, PRECISIONS) for r in product(["quick", "full"], PHASES, MODULES)]
+    rounds += [("full", [recipe], "Linear", [recipe]) for recipe in PRECISIONS]
+    for level, recipes, module, counting in rounds:
+        counted = (r for r, at in levels.items() if at in ("quick", level) and r.recipe in counting)
         covered = {pair for row in counted if covers(row) for pair in pairs_of(row, level)}
         for row in covering(module, recipes, level, covered):
             yield row, levels.setdefault(row, level)

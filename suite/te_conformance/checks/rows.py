@@ -11,17 +11,19 @@ class Grid:
     def __init__(self, search: Search, expect: Expectations) -> None:
         self.search, self.expect = search, expect
 
-    def __call__(self, *rows: Row) -> None:
+    def __call__(self, *rows: Row, results_only: bool = False) -> None:
+        """With `results_only`, a known fault that only costs time does not show."""
         __tracebackhide__ = True
         found = [self.search.examine(row) for row in rows]
         measures = [measure for findings in found for measure in findings.measures]
         if failure := next((findings.failure for findings in found if findings.failure), None):
             self.expect.record(*measures)
             raise AssertionError(failure)
-        if known := [issue for findings in found for issue in findings.known]:
+        known = [issue for f in found for issue in f.known if not (results_only and issue.harmless)]
+        if known:
             pytest.xfail(min(known, key=lambda issue: issue.harmless).summary)
             # Under --runxfail that call returns.
-            raise AssertionError("\n".join([f for r in found for f in r.excused][:SHOWN]))
+            raise AssertionError("\n".join([text for f in found for text in f.excused][:SHOWN]))
         if refusals := [refusal for findings in found for refusal in findings.refusals]:
             pytest.skip(refusals[0])
-        self.expect(*measures)
+        self.expect(*(measure for measure in measures if measure.passed))  # The rest are excused.

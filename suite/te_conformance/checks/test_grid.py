@@ -6,7 +6,6 @@ from te_conformance.checks.marks import uses
 from te_conformance.checks.rows import Grid
 from te_conformance.spec import CURRENT, DELAYED, Precision
 from te_conformance.spec.grid import Row, committed
-from te_conformance.spec.options import MODULES
 from te_conformance.targets.base import Configurable
 
 pytestmark = [
@@ -33,62 +32,59 @@ def test_grid(grid: Grid, row: Row) -> None:
 # Rows that have names of their own, because stored results know them by these.
 
 
-def rows(precision: Precision, *options: str | bool) -> list[Row]:
+def check(grid: Grid, precision: Precision, *options: str) -> None:
     assert precision.recipe
-    chosen = [option for option in options if isinstance(option, str)]
-    return [Row(module, precision.recipe.scaling).only(chosen) for module in MODULES[:3]]
+    modules = ("Linear", "LayerNormLinear", "LayerNormMLP")
+    grid(*(Row(m, precision.recipe.scaling).only(options) for m in modules), results_only=True)
+
+
+def each(**options: list[str]) -> pytest.MarkDecorator:
+    return pytest.mark.parametrize("options", options.values(), ids=list(options))
 
 
 per_tensor = pytest.mark.parametrize("precision", [DELAYED, CURRENT])
-either_kind = pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "hooks"])
+either_kind = each(reentrant=[], hooks=["use_reentrant:False"])
 
 
 @pytest.mark.state
 @per_tensor
 @either_kind
 def test_recompute_inside_autocast_changes_nothing(
-    grid: Grid, precision: Precision, reentrant: bool
+    grid: Grid, precision: Precision, options: list[str]
 ) -> None:
-    grid(*rows(precision, "checkpoint", reentrant or "use_reentrant:False"))
+    check(grid, precision, "checkpoint", *options)
 
 
 @pytest.mark.state
 @per_tensor
 @either_kind
 def test_recompute_around_autocast_changes_nothing(
-    grid: Grid, precision: Precision, reentrant: bool
+    grid: Grid, precision: Precision, options: list[str]
 ) -> None:
-    grid(*rows(precision, "checkpoint:around_autocast", reentrant or "use_reentrant:False"))
+    check(grid, precision, "checkpoint:around_autocast", *options)
 
 
 @pytest.mark.state
 @pytest.mark.parametrize("precision", [CURRENT])
-@pytest.mark.parametrize(
-    "schedule",
-    [
-        pytest.param([], id="in_order"),
-        pytest.param(["no_grad"], id="after_evaluation"),
-        pytest.param(["checkpoint", "forwards_first"], id="recomputed_forwards_first"),
-    ],
+@each(
+    in_order=[],
+    after_evaluation=["no_grad"],
+    recomputed_forwards_first=["checkpoint", "forwards_first"],
 )
 def test_cached_weights_equal_freshly_cast_ones(
-    grid: Grid, precision: Precision, schedule: list[str]
+    grid: Grid, precision: Precision, options: list[str]
 ) -> None:
-    grid(*rows(precision, "is_first_microbatch", *schedule))
+    check(grid, precision, "is_first_microbatch", *options)
 
 
 @pytest.mark.state
 @per_tensor
 def test_a_checkpoint_loads_into_fp8_weights(grid: Grid, precision: Precision) -> None:
-    grid(*rows(precision, "quantized_model_init:on_resume"))
+    check(grid, precision, "quantized_model_init:on_resume")
 
 
 @pytest.mark.state
-@pytest.mark.parametrize(
-    "microbatches", [False, "microbatches"], ids=["one_microbatch", "two_microbatches"]
-)
+@each(one_microbatch=[], two_microbatches=["microbatches"])
 @per_tensor
-def test_cuda_graphs_equal_eager(
-    grid: Grid, precision: Precision, microbatches: str | bool
-) -> None:
-    grid(*rows(precision, "make_graphed_callables", microbatches))
+def test_cuda_graphs_equal_eager(grid: Grid, precision: Precision, options: list[str]) -> None:
+    check(grid, precision, "make_graphed_callables", *options)

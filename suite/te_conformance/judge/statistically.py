@@ -89,6 +89,13 @@ def judge_tensor(
     return [size, gain] if kinked else [size, gain, _worst_region(name, error.square(), variance)]
 
 
+def judge_same_casts(name: str, got: Tensor, exact: Tensor, ideal: Tensor) -> Measure:
+    """For one GEMM on given operands, where no rounding upstream can flip a cast."""
+    distance = ((got.double() - ideal).norm() / (ideal - exact).norm()).item()
+    why = "16-bit roundings are a tenth of FP8's error, and casts with other scales 1.4 times it"
+    return Measure(f"{name}, distance from the ideal over FP8's error", distance, why, high=0.5)
+
+
 def judge_amax(name: str, got: float, exact: Tensor, ideal: Tensor, dtype: torch.dtype) -> Measure:
     """Noise cannot move a tensor's largest magnitude by more than its largest error."""
     amax = exact.abs().max().item()

@@ -1,6 +1,5 @@
 """The ledger: for each of TE's names, arguments and switches, whether the suite checks it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -40,11 +39,17 @@ class Ledger:
 
     @property
     def arguments(self) -> dict[str, dict[str, int]]:
-        """For each of the main modules and for all of them, its arguments by their status."""
+        """For each of the main modules and for all of them, its arguments by their status.
+
+        Of `ops`, only those operations count that are not left out as a whole.
+        """
         counts = {m: dict.fromkeys(("checked", "left out", "unknown"), 0) for m in MODULES}
         counts["together"] = dict(counts["ops"])
+        omitted = {entry.name for entry in self.entries if entry.status == "left out"}
         for entry in self.entries:
-            if "(" in entry.name and (module := re.split(r"[.(]", entry.name)[0]) in MODULES:
+            whole, is_argument, _ = entry.name.partition("(")
+            module = whole.partition(".")[0]
+            if is_argument and module in MODULES and whole.removesuffix(".forward") not in omitted:
                 counts[module][entry.status] += 1
                 counts["together"][entry.status] += 1
         return counts
@@ -79,6 +84,7 @@ def summary(found: Ledger) -> list[str]:
         f'"Checked" comes from simulated runs of TE {found.recorded_on}, not from a GPU.',
         "",
         *aligned([["arguments of", "share checked", "checked", "left out", "unknown"], *rows]),
+        "Of ops, these count only the operations that are not left out as a whole.",
         "",
         f"Unknown to this suite: {', '.join(found.unknown) or 'none'}",
         "",

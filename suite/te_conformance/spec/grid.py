@@ -16,7 +16,7 @@ PRECISIONS = {
     p.recipe.scaling if p.recipe else "bf16": p for p in (BF16, DELAYED, CURRENT, *IN_BLOCKS)
 }
 FACTOR_OF = {option.name: factor for factor, options in FACTORS.items() for option in options}
-_DTYPES: dict[str, Any] = {"params_dtype:float16": "fp16", "params_dtype:float32": "fp32"}
+_DTYPES = {"params_dtype:float16": "fp16", "params_dtype:float32": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,12 @@ class Row:
 
     @cached_property
     def precision(self) -> Precision:
-        dtype = next((_DTYPES[name] for name in self.options if name in _DTYPES), "bf16")
+        dtype: Any = next((_DTYPES[name] for name in self.options if name in _DTYPES), "bf16")
         recipe = PRECISIONS[self.recipe].recipe
         # Two runs would draw different random numbers.
-        tuning = {"stochastic_rounding": not (recipe and recipe.stochastic)} | self.merged("recipe")
+        tuning: dict[str, Any] = {
+            "stochastic_rounding": not (recipe and recipe.stochastic)
+        } | self.merged("recipe")
         return Precision(dtype, recipe and replace(recipe, **tuning))
 
     @property

@@ -349,7 +349,7 @@ EXTRAS = [
 OPTIONS = {o.name: o for options in (*FACTORS.values(), EXTRAS) for o in options}
 
 _GRAPHS, _OFFLOAD = "make_graphed_callables", "get_cpu_offload_context"
-_FP8_PARAMETERS, _DROPOUT = "quantized_model_init*", "*_dropout:*|drop_path_rate:*"
+_FP8_PARAMETERS, DROPOUT = "quantized_model_init*", "*_dropout:*|drop_path_rate:*"
 _CROSS = "attention_type:cross|layer_type:decoder|enc_dec_*"
 
 # Combinations that have no meaning, or no run that they must equal. The patterns are those of
@@ -357,7 +357,7 @@ _CROSS = "attention_type:cross|layer_type:decoder|enc_dec_*"
 NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     "a graph has fixed shapes, buffers, kernels and random numbers": [
         (_GRAPHS, "batch_size_changes|empty_input|idle_expert|another_recipe|forwards_first"),
-        (_GRAPHS, f"deepcopy:after_training|called_twice|nvfp4|get_rng_state_tracker|{_DROPOUT}"),
+        (_GRAPHS, f"deepcopy:after_training|called_twice|nvfp4|get_rng_state_tracker|{DROPOUT}"),
         (
             _GRAPHS,
             "ops.GroupedLinear|checkpoint_core_attention|cu_seqlens|alibi_slopes|autocast:per_block",
@@ -406,7 +406,7 @@ NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     "a process group cannot be copied": [("tp_group", "deepcopy*")],
     "it needs a resume": [("quantized_model_init:on_resume", "deepcopy*|device:meta")],
     "dropout changes the amax that an evaluation leaves": [
-        ("delayed", "no_grad|no_grad:after_training|inference_mode", _DROPOUT)
+        ("delayed", "no_grad|no_grad:after_training|inference_mode", DROPOUT)
     ],
     "a tracker has random numbers of its own": [("get_rng_state_tracker", "attention_dropout:*")],
     "TE does not say what these mean for cross-attention": [

@@ -11,19 +11,22 @@ from torch import Tensor
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.modules import judge_module
+from te_conformance.judge.statistically import judge_same_casts
 from te_conformance.judge.sums import judge_sum
 from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.reference.configured import Configured
 from te_conformance.reference.modules import Formulas
 from te_conformance.spec import LayerNormMLP, Linear, ModuleSpec, Norm, TransformerLayer
 from te_conformance.spec.grid import Row
-from te_conformance.spec.options import ATTENDING, NORMS
+from te_conformance.spec.options import ATTENDING, DROPOUT, GROUPED, NORMS
 from te_conformance.targets.base import Configurable
 from te_conformance.workloads.grid_blocks import HEADS, OUT, WIDTH, Block, gaussian, tokens_of
-from te_conformance.workloads.grid_training import DROPOUT, Trace, Training, gradient_of
+from te_conformance.workloads.grid_model import fill, gradient_of, new_block
+from te_conformance.workloads.grid_training import Trace, Training, amp
 
 # The statistics of rounding noise say little about fewer elements.
 FEWEST_ELEMENTS = 16
+ONE_GEMM = ("Linear", "ops.Linear", *GROUPED)
 
 
 def judge_row(target: Configurable, row: Row, seed: int) -> list[Measure]:
@@ -33,14 +36,15 @@ def judge_row(target: Configurable, row: Row, seed: int) -> list[Measure]:
     ):
         got = Training(target, row, seed).run()
         wanted = Training(target, row.plain, seed, accumulate=False).run()
-        tied = _against_the_reference(Training(target, row.plain, seed))
+        tied = _against_the_reference(target, row.plain, seed)
     return [*tied, *_against_the_plain_run(row, got, wanted), *got.invariants]
 
 
 @contextmanager
 def _one_rank() -> Iterator[None]:
     """Trainers pass their process group also when it has one rank, and nothing is sent then."""
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         yield
     finally:
@@ -67,24 +71,19 @@ def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Meas
     yield Measure("results that are not finite", broken, "all inputs are finite and small", high=0)
 
 
-def _against_the_reference(plain: Training) -> list[Measure]:
+def _against_the_reference(target: Configurable, row: Row, seed: int) -> list[Measure]:
     """One block and one batch, without dropout, and with delayed scales that have settled."""
-    target, row, seed = plain.target, plain.row, plain.seed
     target.reset()
-    block = plain.new_block().train(not row.has(DROPOUT))
+    block = new_block(target, row).train(not row.has(DROPOUT))
     weights, parts = block.draw(seed), block.parts()
-    with torch.no_grad():
-        for name, values in weights.items():
-            for part, rows in zip(
-                parts[name], values.split([len(p) for p in parts[name]]), strict=True
-            ):
-                part.copy_(rows.to(target.device))
+    for name, values in weights.items():
+        fill(parts[name], values)
     x = gaussian((*tokens_of(row, 2), WIDTH), seed).to(row.precision.dtype)
 
     for _ in range(1 + 2 * (row.recipe == "delayed")):
         block.zero_grad()
         leaf = x.to(target.device).detach().requires_grad_()
-        with plain.amp(), target.autocast(row.precision.recipe):
+        with amp(target, row), target.autocast(row.precision.recipe):
             y = block.joined(block.module(leaf, **block.arguments(leaf)))
         dy = gaussian(y.shape, seed + 1).to(row.precision.dtype)
         y.backward(dy.to(target.device))
@@ -96,7 +95,11 @@ def _against_the_reference(plain: Training) -> list[Measure]:
     exact = {name: t for name, t in exact.items() if t.numel() >= FEWEST_ELEMENTS}
     got = {name: t.to("cpu", row.precision.dtype) for name, t in got.items()}
     precision = row.precision.unquantized if row.module in NORMS else row.precision
-    return judge_module(_nearest_spec(row), precision, got, exact, ideal)
+    spec = _nearest_spec(row)
+    measures = judge_module(spec, precision, got, exact, ideal)
+    if row.module in ONE_GEMM and precision.recipe and not row.has("fp8_output"):
+        measures.append(judge_same_casts("output", *(t["output"] for t in (got, exact, ideal))))
+    return measures
 
 
 def _solve(

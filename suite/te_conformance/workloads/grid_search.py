@@ -1,7 +1,7 @@
 """Runs a row of the grid, and says what of it fails.
 
-A failure is shrunk to the fewest options. A row that TE refuses, or that meets a known fault, is run
-again without the options at fault, so that these hide nothing else.
+A failure is shrunk to the fewest options. A row that TE refuses, or that meets a known fault, is
+run again without the options at fault, so that these hide nothing else.
 """
 
 import traceback

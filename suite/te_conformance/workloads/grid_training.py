@@ -4,32 +4,30 @@ New weights and batches are drawn, not computed, so a difference between two run
 arose.
 """
 
-import copy
 import io
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Measure
 from te_conformance.spec import CURRENT, DELAYED, Recipe
 from te_conformance.spec.grid import Row
-from te_conformance.spec.options import NORMS
+from te_conformance.spec.options import DROPOUT, NORMS
 from te_conformance.targets.base import Configurable, Work
-from te_conformance.workloads.grid_blocks import INITIAL, WIDTH, Block, gaussian, tokens_of
+from te_conformance.workloads.grid_blocks import WIDTH, Block, gaussian, tokens_of
+from te_conformance.workloads.grid_model import Model, gradient_of
 
 STEPS = 3
 # With the same magnitude at every step, a stale scale would be as good as a fresh one. Those of a
 # step's microbatches are close, so that neither vanishes in their sum.
 INPUTS = [[0.5], [2.0, 3.0], [0.7, 0.4]]
 GRADIENTS = [[1.0], [0.1, 0.2], [3.0, 1.5]]
-WEIGHTS = [1.0, 1.5, 0.75]
-DROPOUT = "*_dropout:*|drop_path_rate:*"
 
 
 @dataclass
@@ -55,119 +53,38 @@ class Training:
         """Unless it is to `accumulate` them, it keeps each microbatch's gradients apart."""
         self.target, self.row, self.seed, self.accumulate = target, row, seed, accumulate
         self.has, self.recipe, self.trace = row.has, row.precision.recipe, Trace()
-        self.fp8_parameters = self.has("quantized_model_init|quantized_model_init:raw_update")
-        self.blocks: list[Block] = []
+        self.model = Model(target, row, self.has("quantized_model_init|*:raw_update"))
 
     def run(self) -> Trace:
-        self.build()
+        if self.has("init_method"):
+            self.trace.invariants += self.model.judge_initial_values()
         for step in range(STEPS):
-            self.update(step)
-            if step == STEPS - 1 and self.has("resume*"):
-                self.resume()
-            if step == STEPS - 1 and self.has("deepcopy:after_training"):
-                self.blocks = copy.deepcopy(self.blocks)
-                self.prepare()
-            if self.has("make_graphed_callables") and not self.captured:
+            self.model.update(step, self.seed)
+            if step == 0:
                 self.capture()
+            elif step == STEPS - 1 and self.has("resume*"):
+                self.resume()
+            elif step == STEPS - 1 and self.has("deepcopy:after_training"):
+                self.model.replace_by_a_copy()
             self.step(step)
         return self.trace
 
-    # Making the model.
-
-    def build(self) -> None:
-        self.target.reset()
-        self.blocks, self.captured = [self.new_block()], False
-        self.blocks.append(self.blocks[0] if self.has("called_twice") else self.new_block())
-        if self.has("deepcopy"):
-            self.blocks = copy.deepcopy(self.blocks)
-        if self.has("tied_weights"):
-            for first, second in zip(
-                *(b.module.slots().values() for b in self.blocks), strict=True
-            ):
-                for source, slot in zip(first, second, strict=True):
-                    setattr(*slot, getattr(*source))
-        self.prepare()
-
-    def new_block(self) -> Block:
-        device = self.target.device
-        dtype = torch.float32 if self.has("torch.autocast") else self.row.precision.dtype
-        if self.has("Module.to"):
-            return Block(self.target, self.row, "cpu", torch.float32).to(device, dtype)
-        with self.target.storing(self.recipe if self.fp8_parameters else None):
-            block = Block(
-                self.target, self.row, "meta" if self.has("device:meta") else device, dtype
-            )
-        if self.has("device:meta"):
-            for part in block.modules():
-                getattr(part, "reset_parameters", lambda: None)()
-        if self.has("init_method"):
-            self.trace.invariants += _initial_values(block)
-        return block
-
-    def prepare(self) -> None:
-        for _, index, parameter in self.parameters():
-            frozen = "frozen:matrices" if parameter.dim() == 2 else "frozen:vectors"
-            if self.has(frozen) or (index == 0 and self.has("frozen:first_block")):
-                parameter.requires_grad_(False)
-            elif parameter.dim() == 2 and self.has("fuse_wgrad_accumulation"):
-                vars(parameter)["main_grad"] = self.zeros(parameter, torch.float32)
-            elif parameter.dim() == 2 and self.has("fuse_wgrad_accumulation:as_megatron"):
-                main_grad = self.zeros(parameter, self.row.precision.dtype)
-                vars(parameter).update(main_grad=main_grad, grad_added_to_main_grad=False)
-
-    def zeros(self, like: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(like.shape, dtype=dtype, device=self.target.device)
-
-    def weights(self) -> Iterator[tuple[str, int, list[nn.Parameter]]]:
-        """Each weight or bias once, with the index of its block."""
-        for index in range(1 if self.has("called_twice|tied_weights") else 2):
-            yield from ((name, index, parts) for name, parts in self.blocks[index].parts().items())
-
-    def parameters(self) -> Iterator[tuple[str, int, nn.Parameter]]:
-        return ((name, index, part) for name, index, parts in self.weights() for part in parts)
-
-    @torch.no_grad()
-    def update(self, step: int) -> None:
-        """Copies new values in, as an optimizer with master weights does.
-
-        Under microbatches each weight keeps its amax: a delayed scale would otherwise move between
-        them, and a weight that is cast once would differ from one that is cast for each.
-        """
-        gain = 1 if self.has("microbatches") else WEIGHTS[step]
-        drawn = [
-            b.draw(self.seed + i * (not self.has("equal_weights")))
-            for i, b in enumerate(self.blocks)
-        ]
-        for name, index, parts in self.weights():
-            values = drawn[index][name].roll(step, 0)
-            values = (values * gain if values.dim() == 2 else values).to(
-                self.target.device, parts[0].dtype
-            )
-            for part, rows in zip(parts, values.split([len(p) for p in parts]), strict=True):
-                if part.dim() == 2 and self.has("quantized_model_init:raw_update"):
-                    self.target.overwrite_bytes(part, rows)
-                else:
-                    part.copy_(rows)
-
     def resume(self) -> None:
         file = io.BytesIO()
-        torch.save(nn.ModuleList(self.blocks).state_dict(), file)
-        self.fp8_parameters |= self.has("quantized_model_init:on_resume")
-        self.build()
+        torch.save(self.model.blocks.state_dict(), file)
+        self.model = Model(self.target, self.row, self.has("quantized_model_init*"))
         if self.has("resume:into_a_used_model"):
             self.discarded_pass(self.recipe)
         state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        self.target.restore(nn.ModuleList(self.blocks), state)
+        self.target.restore(self.model.blocks, state)
+        self.capture()
 
     def capture(self) -> None:
-        first, second = (self.batch(0, 0).x for _ in self.blocks)
-        samples = [first, second.requires_grad_()]
-        with self.amp():
+        if self.has("make_graphed_callables"):
+            samples = [self.batch(0, 0).x, self.batch(0, 0).x.requires_grad_()]
             cached = self.has("is_first_microbatch")
-            self.target.graphed(self.blocks, samples, self.recipe, cached)
-        self.captured = True
-
-    # One step.
+            with amp(self.target, self.row):
+                self.target.graphed(list(self.model.blocks), samples, self.recipe, cached)
 
     def step(self, step: int) -> None:
         count = len(INPUTS[step]) if self.has("microbatches") else 1
@@ -178,12 +95,12 @@ class Training:
         if self.has("another_recipe") and (step == 0 or self.row.recipe != "delayed"):
             self.discarded_pass((DELAYED if self.row.recipe == "current" else CURRENT).recipe)
         evaluated = self.evaluate(step)
-        self.clear_gradients()
+        self.model.clear_gradients()
 
         given = {f"{b.name} {n}": t for b in batches for n, t in (("input", b.x), ("dy", b.dy))}
         before = {name: tensor.detach().clone() for name, tensor in given.items()}
-        matrices = [parts[0] for _, _, parts in self.weights() if parts[0].dim() == 2]
-        with self.target.counting([] if self.fp8_parameters else matrices) as work:
+        matrices = [parts[0] for _, _, parts in self.model.weights if parts[0].dim() == 2]
+        with self.target.counting([] if self.model.fp8_parameters else matrices) as work:
             self.passes(step, batches)
 
         checks = self.trace.invariants
@@ -193,7 +110,7 @@ class Training:
             trained = self.trace.results[f"{batches[0].name}, output"]
             why = "without dropout, evaluation computes what training does"
             checks.append(equal(f"step {step}, evaluation's output", evaluated, trained, why))
-        for operand, state in self.target.scaling_state(nn.ModuleList(self.blocks)).items():
+        for operand, state in self.target.scaling_state(self.model.blocks).items():
             for part, tensor in vars(state).items():
                 self.trace.scales[f"{operand} {part} after step {step}"] = tensor.clone()
 
@@ -225,26 +142,27 @@ class Training:
                 gradient = gradient_of(batch.x, f"{batch.name}, the input")
                 self.trace.results[f"{batch.name}, grad(input)"] = gradient.flatten(0, -2).clone()
             if not self.accumulate or batch is batches[-1]:
-                self.collect_gradients(step)
+                for name, gradient in self.model.take_gradients(step):
+                    self.trace.gradients.setdefault(name, []).append(gradient)
 
     def forward(self, batch: Batch, recipe: Recipe | None) -> Tensor:
         if self.has(DROPOUT):
             torch.manual_seed(batch.seed)
         options = {"is_first_microbatch": batch.first} if self.has("is_first_microbatch") else {}
         options |= {"idle_group": batch.first} if self.has("idle_expert") else {}
-        regions = [partial(self.target.autocast, recipe), nullcontext]
+        regions: list[Any] = [partial(self.target.autocast, recipe), nullcontext]
         outer, inner = reversed(regions) if self.has("autocast:per_block") else regions
 
         def through_blocks(x: Tensor) -> Tensor:
             offloading, release = self.offloading()
             with outer():
-                for block in self.blocks:
+                for block in self.model.blocks:
                     with inner(), offloading:
                         x = self.call(block, x, options)
                     x = release(x)
             return x
 
-        with self.amp():
+        with amp(self.target, self.row):
             if self.has("checkpoint:around_autocast"):
                 return self.checkpoint(through_blocks, batch.x)
             return through_blocks(batch.x)
@@ -264,14 +182,8 @@ class Training:
 
     def offloading(self) -> tuple[AbstractContextManager[object], Callable[[Tensor], Tensor]]:
         if self.has("get_cpu_offload_context") and torch.is_grad_enabled():
-            return self.target.offloading(len(self.blocks))
+            return self.target.offloading(len(self.model.blocks))
         return nullcontext(), lambda x: x
-
-    def amp(self) -> AbstractContextManager[object]:
-        if not self.has("torch.autocast"):
-            return nullcontext()
-        # A graph's capture needs the cache of cast weights to be off.
-        return torch.autocast(self.target.device.type, torch.bfloat16, cache_enabled=False)
 
     def backward(self, batch: Batch, y: Tensor) -> None:
         if not y.requires_grad:
@@ -280,7 +192,7 @@ class Training:
             raise AssertionError(f"the output is {y.dtype}, and the input {batch.x.dtype}")
         y.backward(batch.dy)
         if self.has("delay_wgrad_compute"):
-            for block in reversed(self.blocks):
+            for block in reversed(self.model.blocks):
                 block.backward_dw()
 
     def discarded_pass(self, recipe: Recipe | None) -> None:
@@ -292,36 +204,19 @@ class Training:
         if not self.has("no_grad*|inference_mode") or (step == 0 and self.has("*:after_training")):
             return None
         batch, quantized = self.batch(step, 0), not self.has("no_grad:unquantized")
-        with (
-            _evaluating(self.blocks),
-            (torch.inference_mode if self.has("inference_mode") else torch.no_grad)(),
-        ):
+        self.model.blocks.eval()
+        with torch.inference_mode() if self.has("inference_mode") else torch.no_grad():
             y = self.forward(batch, self.recipe if quantized else None)
+        self.model.blocks.train()
         return y.flatten(0, -2) if quantized else None
-
-    def clear_gradients(self) -> None:
-        for _, _, parameter in self.parameters():
-            parameter.grad = None
-            if (main_grad := getattr(parameter, "main_grad", None)) is not None:
-                main_grad.zero_()
-
-    def collect_gradients(self, step: int) -> None:
-        for name, index, parts in self.weights():
-            label = f"step {step}, grad({0 if self.has('equal_weights') else index}.{name})"
-            if parts[0].requires_grad:
-                whole = torch.cat(
-                    [gradient_of(part, f"step {step}, {index}.{name}") for part in parts]
-                )
-                self.trace.gradients.setdefault(label, []).append(whole)
-            elif any(part.grad is not None for part in parts):
-                raise AssertionError(f"{index}.{name} is frozen, and got a gradient in step {step}")
-        self.clear_gradients()
 
     def judge_work(self, step: int, work: Work, passes: int) -> list[Measure]:
         if self.recipe is None or self.row.module in NORMS:
             return []
         forwards = 1 + self.has("checkpoint|checkpoint:*") + self.has("checkpoint:nested")
-        matrices = sum(ps[0].dim() == 2 for block in self.blocks for ps in block.parts().values())
+        matrices = sum(
+            ps[0].dim() == 2 for block in self.model.blocks for ps in block.parts().values()
+        )
         allowed = forwards * (1 if self.has("is_first_microbatch") else passes)
         allowed += passes * self.has("LayerNormMLP.checkpoint")  # Its own recompute has no cache.
         why = "a forward pass casts each weight once, and not at all if it is cached"
@@ -336,28 +231,8 @@ class Training:
         ]
 
 
-def gradient_of(leaf: Any, name: str) -> Tensor:
-    """As Megatron reads it: `.grad` is a placeholder once TE has added to `main_grad`."""
-    if getattr(leaf, "main_grad", None) is not None:
-        counts = leaf.grad is not None and not getattr(leaf, "grad_added_to_main_grad", False)
-        return leaf.main_grad + leaf.grad if counts else leaf.main_grad
-    if leaf.grad is None:
-        raise AssertionError(f"{name} got no gradient")
-    return leaf.grad.dequantize() if hasattr(leaf.grad, "_quantizer") else leaf.grad
-
-
-def _initial_values(block: Block) -> Iterator[Measure]:
-    for name, parts in block.parts().items():
-        if parts[0].dim() == 2:
-            method = list(INITIAL)["fc2_" in name or "proj." in name]
-            got = torch.cat([part.detach().float() for part in parts]).bfloat16()
-            yield equal(
-                f"initial {name}", got, torch.full_like(got, INITIAL[method]), f"{method} sets it"
-            )
-
-
-@contextmanager
-def _evaluating(blocks: list[Block]) -> Iterator[None]:
-    model = nn.ModuleList(blocks).eval()
-    yield
-    model.train()
+def amp(target: Configurable, row: Row) -> AbstractContextManager[object]:
+    if not row.has("torch.autocast"):
+        return nullcontext()
+    # A graph's capture needs the cache of cast weights to be off.
+    return torch.autocast(target.device.type, torch.bfloat16, cache_enabled=False)

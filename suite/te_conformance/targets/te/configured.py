@@ -50,8 +50,8 @@ class ConfiguredModule(nn.Module):
             arguments["get_rng_state_tracker"] = tracker()
             if "rng_tracker_name" in parameters_of(kind.__init__):
                 arguments["rng_tracker_name"] = _TRACKED_STREAM
-        activation = arguments.get("activation", "")
-        if activation not in _te().LayerNormMLP.__doc__:
+        activation = arguments.get("activation", "gelu")
+        if f"'{activation}'" not in _te().LayerNormMLP.__doc__:
             raise Unavailable(f"the activation {activation}")
         if name in NORMS:
             del arguments["normalization"]

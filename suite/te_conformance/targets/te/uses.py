@@ -46,7 +46,7 @@ def repeatable(switches: Mapping[str, str]) -> Iterator[None]:
     with (
         mock.patch.dict(os.environ, _REPEATABLE | dict(switches)),
         torch.compiler.set_stance("force_eager"),
-        torch.jit.optimized_execution(False),
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
     ):
         attention._attention_backends["backend_selection_requires_update"] = True
         try:
