@@ -37,6 +37,7 @@ def catch(faults, pool, thorough):
         if fault.aimed_at:
             level = "full" if set(fault.aimed_at) & ONLY_AT_FULL else "quick"
             selection = ("-m", "fp8", "-k", " or ".join(fault.aimed_at), f"--level={level}")
+            selection += ("--maxfail=1",) * (len(fault.aimed_at) == 1)
             return run_checks(fault.target, fault.name, *selection, FAULT_THOROUGH="1")
         limit = [] if thorough else ["--maxfail=8"]
         flag = "1" * thorough

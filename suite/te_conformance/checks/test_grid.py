@@ -1,5 +1,7 @@
 """Options and ways of calling change nothing that they should not. `spec/options.py` lists them."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from te_conformance.checks.marks import uses
@@ -18,7 +20,9 @@ pytestmark = [
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "row" in metafunc.fixturenames:
-        levels = dict.fromkeys(metafunc.config.option.row, "quick") or committed()
+        levels = dict.fromkeys(metafunc.config.option.row, "quick")
+        if not levels and find_spec("transformer_engine"):  # Without TE they would only be dropped.
+            levels = committed()
         marks = {"quick": [], "full": [pytest.mark.full]}
         rows = [pytest.param(row, marks=marks[level]) for row, level in levels.items()]
         metafunc.parametrize("row", rows)

@@ -91,6 +91,7 @@ def _fp8_parameters(name: str, recipes: tuple[str, ...] = RECIPES, *implies: str
 
 _WITH_NORM = ("input_layernorm",)
 _SM_MARGINS = {f"NVTE_{phase}_LAYERNORM_SM_MARGIN": "16" for phase in ("FWD", "BWD", "INF")}
+_SEQUENCE_PARALLEL = {"sequence_parallel": True}
 _PADDED = {"attn_mask_type": "padding_causal"}
 _LENGTHS = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_kv", "max_seqlen_q", "max_seqlen_kv"], MADE)
 _CLAMP = {"activation_params": {"limit": 1.5, "alpha": 1.2}}
@@ -172,7 +173,7 @@ FACTORS: dict[str, list[Option]] = {
             implies=("tp_group",),
         ),
         _arg("parallel_mode", "row", "result", ("Linear", *_GROUPED)),
-        _arg("set_parallel_mode", True, "result", (*_MLPS, *_ATTENTION)),
+        _arg("set_parallel_mode", True, "result", (*_MLPS, *_ATTENTION), init=_SEQUENCE_PARALLEL),
     ],
     "process group": [_arg("tp_group", MADE, "nothing", _CLASSIC + _CHAINS)],
     "sequence parallel": [_arg("sequence_parallel", True, "nothing", (*GEMMS, *NORMS, *_CHAINS))],
