@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
 from te_stand_in import extension, importer
 
 os.environ.update(
@@ -14,6 +16,7 @@ os.environ.update(
     NVTE_UnfusedDPA_Emulate_FP8="1",
 )
 os.environ.setdefault("NVTE_TORCH_COMPILE", "0")  # Compiling for a CPU takes minutes.
+torch.jit.script = lambda function: function  # TE falls back to it then.
 _sources = Path(importlib.util.find_spec("transformer_engine").origin).parent
 sys.modules[extension.NAME] = extension.create(_sources)
 sys.meta_path.insert(0, importer.Finder())

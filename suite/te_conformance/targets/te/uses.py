@@ -41,12 +41,14 @@ def is_refusal(error: Exception) -> bool:
 def repeatable(switches: Mapping[str, str]) -> Iterator[None]:
     te = import_module("transformer_engine.pytorch")
     attention = import_module(te.DotProductAttention.__module__)
+    # Under NVTE_TORCH_COMPILE=0 it may be TorchScript, whose random numbers depend on grad mode.
+    fused = import_module("transformer_engine.pytorch.jit").bias_dropout_add_fused_train_
+    if isinstance(fused, torch.jit.ScriptFunction):  # type: ignore[attr-defined]
+        switches = {"NVTE_BIAS_DROPOUT_FUSION": "0", **switches}
     # Dynamo turns eager at its recompile limit, which could fall between the two runs of a pair.
-    # TorchScript, which TE uses without Dynamo, changes its kernels after the first calls.
     with (
         mock.patch.dict(os.environ, _REPEATABLE | dict(switches)),
         torch.compiler.set_stance("force_eager"),
-        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
     ):
         attention._attention_backends["backend_selection_requires_update"] = True
         try:
