@@ -36,7 +36,8 @@ def catch(faults, pool, thorough):
     def attempt(fault):
         if fault.aimed_at:
             level = "full" if set(fault.aimed_at) & ONLY_AT_FULL else "quick"
-            selection = ("-m", "fp8", "-k", " or ".join(fault.aimed_at), f"--level={level}")
+            names = " or ".join(f"{name}[" for name in fault.aimed_at)  # Not a file of that name.
+            selection = ("-m", "fp8", "-k", names, f"--level={level}")
             selection += ("--maxfail=1",) * (len(fault.aimed_at) == 1)
             return run_checks(fault.target, fault.name, *selection, FAULT_THOROUGH="1")
         limit = [] if thorough else ["--maxfail=8"]

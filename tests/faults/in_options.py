@@ -36,7 +36,9 @@ def cached_weight_cast_again(forward, module, x, is_first_microbatch=None, **opt
 
 
 @te(":GroupedLinear.forward")
-def main_grad_overwritten(forward, module, x, m_splits, is_first_microbatch=None, **options):
+def grouped_main_grad_overwritten(
+    forward, module, x, m_splits, is_first_microbatch=None, **options
+):
     """GroupedLinear takes every microbatch for the first, and overwrites `main_grad`"""
     flag = module.fuse_wgrad_accumulation or is_first_microbatch
     return forward(module, x, m_splits, flag, **options)
