@@ -45,10 +45,8 @@ class Search:
 
     def examine(self, row: Row) -> Findings:
         findings, rows = Findings(), [row]
-        if not self._fatal(row):
-            self.trials[row] = self._run(
-                row, findings.measures
-            )  # Afresh, also on a second attempt.
+        if not self._fatal(row):  # Never from the cache, so that a second attempt is one.
+            self.trials[row] = self._run(row, findings.measures)
         for current in rows:
             culprits = [names for names in self._explain(current, findings) if names]
             if findings.failure:

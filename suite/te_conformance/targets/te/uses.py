@@ -43,7 +43,7 @@ def repeatable(switches: Mapping[str, str]) -> Iterator[None]:
     attention = import_module(te.DotProductAttention.__module__)
     # Under NVTE_TORCH_COMPILE=0 it may be TorchScript, whose random numbers depend on grad mode.
     fused = import_module("transformer_engine.pytorch.jit").bias_dropout_add_fused_train_
-    if isinstance(fused, torch.jit.ScriptFunction):  # type: ignore[attr-defined]
+    if isinstance(fused, torch.jit.ScriptFunction):
         switches = {"NVTE_BIAS_DROPOUT_FUSION": "0", **switches}
     # Dynamo turns eager at its recompile limit, which could fall between the two runs of a pair.
     with (
