@@ -44,7 +44,8 @@ def outside_data(name):
 
 def environment(folder, **variables):
     paths = os.pathsep.join(map(str, [folder, ROOT / "suite", ROOT / "tests"]))
-    inherited = {k: v for k, v in os.environ.items() if k != "TE_CONFORMANCE_COMMAND"}
+    of_this_run = ("TE_CONFORMANCE_COMMAND", "PYTEST_XDIST_")
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(of_this_run)}
     return inherited | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "COLUMNS": "200"} | variables
 
 
