@@ -21,7 +21,8 @@ def test_a_broken_gemm_is_shown_once_and_without_a_traceback(tmp_path):
     assert f"{failures} failed, " in run.summary[-1]
     assert "test_numerics.py:" not in run.output
     assert len(run.summary) < 50
-    assert [line for line in run.summary if len(line) > 100 and "Rerun" not in line] == []
+    ours = [line for line in run.summary if "generated xml file" not in line]
+    assert [line for line in ours if len(line) > 100 and "Rerun" not in line] == []
 
 
 def test_an_exception_keeps_its_traceback(tmp_path):
