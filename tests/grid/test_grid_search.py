@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from te_conformance.judge.measure import Measure
 from te_conformance.spec.grid import Row
@@ -11,7 +12,9 @@ from te_conformance.targets.base import Unavailable
 from te_conformance.workloads import grid_search
 
 ROW = Row.parse("Linear-current-bias:False+name:block+no_grad+resume+tied_weights")
-TARGET = SimpleNamespace(is_refusal=lambda error: isinstance(error, NotImplementedError))
+TARGET = SimpleNamespace(
+    device=torch.device("cpu"), is_refusal=lambda error: isinstance(error, NotImplementedError)
+)
 
 
 @pytest.fixture

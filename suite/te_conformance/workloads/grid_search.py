@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from te_conformance.judge.measure import SHOWN, Measure
+from te_conformance.machine.detection import cuda_error
 from te_conformance.spec.grid import PRECISIONS, Row
 from te_conformance.spec.options import OPTIONS
 from te_conformance.store.known_issues import Issue
@@ -137,6 +138,9 @@ class Search:
         except Unavailable as error:
             return Trial([f"this TE lacks {error}"], lacking=True)
         except Exception as error:
+            # The probe also clears an error that TE left set, which would fail the next run.
+            if self.target.device.type == "cuda" and cuda_error():
+                raise
             if self.target.is_refusal(error):
                 return Trial([f"TE refuses it: {error}"], refused=True)
             frames = traceback.extract_tb(error.__traceback__)[-SHOWN_FRAMES:]
