@@ -13,6 +13,7 @@ from te_conformance.judge.measure import Expectations
 from te_conformance.machine import detection
 from te_conformance.plugin.selection import is_check, target_of
 from te_conformance.plugin.session import CONTEXT
+from te_conformance.targets.base import Unavailable
 
 REPEATED = pytest.StashKey[bool]()
 """Whether a failed check failed again."""
@@ -55,6 +56,8 @@ class Safety:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         try:
             yield
+        except Unavailable as absent:
+            pytest.skip(f"this installation lacks {absent}")
         except Exception:
             if self.on_gpu and (error := detection.cuda_error()):
                 item.session.shouldstop = f"CUDA is unusable after {item.name}: {error}"

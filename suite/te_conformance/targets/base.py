@@ -170,6 +170,14 @@ class Configurable(Recompute, Protocol):
         """Counts the scale updates, and the casts of these weights."""
 
 
+@runtime_checkable
+class Parts(Configurable, Protocol):
+    """A target that offers the parts of TE which trainers assemble themselves."""
+
+    def part(self, name: str, *arguments: str) -> Any:
+        """A public function or class. `Unavailable` if it, or one of its `arguments`, is absent."""
+
+
 class Calibration(Target, Protocol):
     def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:
         """Records amax without quantizing."""

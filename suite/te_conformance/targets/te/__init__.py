@@ -27,7 +27,7 @@ from te_conformance.targets.base import (
     dtype_of,
     load_weights,
 )
-from te_conformance.targets.te import blocks, meta, uses
+from te_conformance.targets.te import blocks, meta, parts, uses
 from te_conformance.targets.te.configured import ConfiguredModule
 from te_conformance.targets.te.modules import construct
 from te_conformance.targets.te.operations import Operations
@@ -73,10 +73,10 @@ def _state() -> Any:
 
 
 def _with_fused_qkv(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    parts: dict[str, list[Tensor]] = {}
+    fused: dict[str, list[Tensor]] = {}
     for name, tensor in weights.items():  # Specs list query, key and value in that order.
-        parts.setdefault(re.sub("query_|key_|value_", "", name), []).append(tensor)
-    return {name: torch.cat(tensors) for name, tensors in parts.items()}
+        fused.setdefault(re.sub("query_|key_|value_", "", name), []).append(tensor)
+    return {name: torch.cat(tensors) for name, tensors in fused.items()}
 
 
 class TeTarget:
@@ -177,6 +177,9 @@ class TeTarget:
 
     def configure(self, module: str, arguments: Mapping[str, Any]) -> nn.Module:
         return (Operations if module in OPS else ConfiguredModule)(module, dict(arguments))
+
+    def part(self, name: str, *arguments: str) -> Any:
+        return parts.find(name, *arguments)
 
     def is_refusal(self, error: Exception) -> bool:
         return uses.is_refusal(error)

@@ -1,0 +1,24 @@
+"""TE's public functions and classes by name, wherever a release keeps them."""
+
+import inspect
+from importlib import import_module
+from typing import Any
+
+from te_conformance.targets.base import Unavailable
+
+_HOMES = (
+    *("", ".optimizers", ".tensor.utils", ".distributed", ".router", ".permutation"),
+    *(".attention", ".attention.rope", ".dot_product_attention.rope"),
+)
+
+
+def find(name: str, *arguments: str) -> Any:
+    for home in _HOMES:
+        try:
+            found = getattr(import_module(f"transformer_engine.pytorch{home}"), name)
+        except (ModuleNotFoundError, AttributeError):
+            continue
+        for argument in (a for a in arguments if a not in inspect.signature(found).parameters):
+            raise Unavailable(f"`{argument}` of {name}")
+        return found
+    raise Unavailable(name)
