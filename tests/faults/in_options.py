@@ -48,3 +48,31 @@ def grouped_main_grad_overwritten(
 def recompute_draws_new_dropout(restore, state, **options):
     """Recompute does not restore the random state, so dropout drops other elements"""
     torch.manual_seed(0)
+
+
+@te(":Linear.forward")
+def frozen_weight_gets_a_gradient(forward, module, x, **options):
+    """Linear gives a frozen weight a gradient of zeros, which weight decay then acts on"""
+    for weight in module.parameters():
+        if not weight.requires_grad:
+            weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+    return forward(module, x, **options)
+
+
+@te(":LayerNormMLP.__init__")
+def output_init_method_ignored(init, module, *args, output_layer_init_method=None, **options):
+    """LayerNormMLP ignores `output_layer_init_method`"""
+    init(module, *args, **options)
+
+
+@te(":GroupedLinear.forward")
+def output_in_the_dtype_of_the_weights(forward, module, x, m_splits, *args, **options):
+    """Under `torch.autocast`, GroupedLinear returns FP32"""
+    y = forward(module, x, m_splits, *args, **options)
+    return y.to(module.weight0.dtype) if isinstance(y, torch.Tensor) else y
+
+
+@fault(TE_PYTHON, "transformer_engine.common.recipe:Float8CurrentScaling.__init__", "test_grid")
+def power_of_two_scales_ignored(init, recipe, use_power_2_scales=False, **options):
+    """Current scaling ignores `use_power_2_scales`"""
+    init(recipe, **options)
