@@ -164,6 +164,7 @@ class TeTarget:
     def reset(self) -> None:
         _state().reset()
         uses.forget_recompute()
+        uses.forget_process_groups()
 
     def suspended(self) -> AbstractContextManager[object]:
         """Disables an enclosing FP8 autocast, which `autocast(None)` does not."""

@@ -65,6 +65,13 @@ def forget_recompute() -> None:
     getattr(distributed.activation_recompute_forward, "_is_first_fp8_module", []).clear()
 
 
+def forget_process_groups() -> None:
+    """TE's caches keep a destroyed group alive, and with it gloo's threads, which poll."""
+    distributed = import_module("transformer_engine.pytorch.distributed")
+    distributed.get_distributed_world_size.cache_clear()
+    distributed.get_distributed_rank.cache_clear()
+
+
 def overwrite_bytes(parameter: Any, values: Tensor) -> None:
     quantizer = parameter._get_quantizer().copy()
     quantizer.set_usage(rowwise=True, columnwise=False)
