@@ -1,15 +1,44 @@
-"""MXFP8 casts of one rank's shard: a stretch of a flattened matrix."""
+"""Casts of one rank's shard: a stretch of a flattened matrix."""
 
 import torch
 import torch.nn.functional as F
 
+from simulated_gpu.cublas import require
 from te_stand_in import blocks, casts
+from te_stand_in.tensors import torch_dtype
 
 _BLOCKS = ((1, 32), (32, 1))
 
 
 def _in_place_in_matrix(shard, height, width, start):
     return F.pad(shard.flatten(), (start, height * width - start - shard.numel())).view(-1, width)
+
+
+def compute_amax(shard, amax):
+    require(amax.dtype == torch.float32 and amax.numel() == 1, "amax must be one float")
+    amax.fill_(casts.amax_of(shard))
+
+
+def _require_block_scaling(shard, block):
+    require(block == 128, "Currently only block_len = 128 is supported")
+    require(shard.dtype in (torch.float32, torch.bfloat16), "must be a float or bfloat16 tensor")
+
+
+def _of_each_element(tiles, block, shard, width, start):
+    positions = start + torch.arange(shard.numel())
+    return tiles[positions // width // block, positions % width // block]
+
+
+def fp8_block_scaling_compute_partial_amax(shard, amax, height, width, start, block):
+    _require_block_scaling(shard, block)
+    maxima = blocks.block_maxima(_in_place_in_matrix(shard, height, width, start), block, block)
+    amax[: len(maxima), : maxima.shape[1]] = maxima
+
+
+def fp8_block_scaling_partial_cast(shard, out, scales, height, width, start, block, dtype):
+    _require_block_scaling(shard, block)
+    scaled = shard.flatten().float() * _of_each_element(scales, block, shard, width, start)
+    out.copy_(casts.to_codes(scaled, torch_dtype(dtype)).view_as(out))
 
 
 def mxfp8_scaling_compute_partial_amax(shard, rowwise, columnwise, height, width, start):
@@ -31,4 +60,13 @@ def mxfp8_scaling_partial_cast(
         out.copy_(codes.view_as(out))
 
 
-KERNELS = {k.__name__: k for k in (mxfp8_scaling_compute_partial_amax, mxfp8_scaling_partial_cast)}
+KERNELS = {
+    kernel.__name__: kernel
+    for kernel in (
+        compute_amax,
+        fp8_block_scaling_compute_partial_amax,
+        fp8_block_scaling_partial_cast,
+        mxfp8_scaling_compute_partial_amax,
+        mxfp8_scaling_partial_cast,
+    )
+}
