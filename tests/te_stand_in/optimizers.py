@@ -2,7 +2,9 @@
 
 import torch
 
+from simulated_gpu.cublas import require
 from te_stand_in import casts
+from te_stand_in.multi_tensor import launched
 from te_stand_in.tensors import torch_dtype
 
 
@@ -31,7 +33,7 @@ def adam(gradient, weight, mean, square, options, skip=None):
 
 
 def multi_tensor_adam(chunk, flag, lists, *options):
-    for gradient, weight, mean, square, *master in zip(*lists, strict=True):
+    for gradient, weight, mean, square, *master in launched(lists):
         new = adam(gradient, master[0] if master else weight, mean, square, options)
         for target in (weight, *master):
             _store(target, new)
@@ -40,7 +42,7 @@ def multi_tensor_adam(chunk, flag, lists, *options):
 def multi_tensor_adam_capturable(chunk, flag, lists, *options):
     """Only this form of Adam obeys the flag. It also leaves the gradients unscaled."""
     skip, (*options, scale_inv) = flag.reshape(()) == 1, options
-    for gradient, weight, mean, square, *master in zip(*lists, strict=True):
+    for gradient, weight, mean, square, *master in launched(lists):
         unscaled = gradient.float() * scale_inv
         _store(gradient, unscaled, skip)
         new = adam(unscaled, master[0] if master else weight, mean, square, options, skip)
@@ -50,7 +52,7 @@ def multi_tensor_adam_capturable(chunk, flag, lists, *options):
 
 def multi_tensor_adam_param_remainder(chunk, flag, lists, *options):
     """The FP32 weight is the BF16 weight's bits, plus a signed 16-bit remainder."""
-    for gradient, weight, mean, square, remainder in zip(*lists, strict=True):
+    for gradient, weight, mean, square, remainder in launched(lists):
         bits = (weight.view(torch.int16).int() << 16) + remainder
         bits = adam(gradient, bits.view(torch.float32), mean, square, options).view(torch.int32)
         upper = (bits + 0x8000) >> 16
@@ -60,7 +62,8 @@ def multi_tensor_adam_param_remainder(chunk, flag, lists, *options):
 
 def multi_tensor_adam_fp8(chunk, flag, lists, *options):
     *options, dtype = options
-    for gradient, codes, mean, square, master, scale, amax, scale_inv in zip(*lists, strict=True):
+    require(all(x.dtype == torch.float32 for x in lists[2]), "First moment must be Float32")
+    for gradient, codes, mean, square, master, scale, amax, scale_inv in launched(lists):
         _store(master, adam(gradient, master, mean, square, options))
         _store(codes, casts.to_codes(master * scale, torch_dtype(dtype)))
         amax.data.clamp_(min=casts.amax_of(master))
@@ -71,7 +74,7 @@ def multi_tensor_sgd(
     chunk, flag, lists, decay, momentum, dampening, lr, nesterov, first_run, decays_last, scale
 ):
     skip = flag.reshape(()) != 0
-    for gradient, weight, velocity, *copy in zip(*lists, strict=True):
+    for gradient, weight, velocity, *copy in launched(lists):
         update, decayed = gradient.float() * scale, decay * weight.float() if decay else 0
         update += 0 if decays_last else decayed
         if momentum:

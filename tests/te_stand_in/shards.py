@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from simulated_gpu.cublas import require
-from te_stand_in import blocks, casts
+from te_stand_in import blocks, casts, layouts
 from te_stand_in.tensors import torch_dtype
 
 _BLOCKS = ((1, 32), (32, 1))
@@ -60,6 +60,48 @@ def mxfp8_scaling_partial_cast(
         out.copy_(codes.view_as(out))
 
 
+def nvfp4_multi_tensor_compute_partial_amax(*lists_and_block):
+    *lists, block = lists_and_block
+    for shard, amax, overall, height, width, start in zip(*lists, strict=True):
+        matrix = _in_place_in_matrix(shard, height, width, start)
+        amax.copy_(blocks.block_maxima(matrix, block, block))
+        compute_amax(shard, overall)
+
+
+def _nvfp4_scale(amax):
+    return casts.scale_from(amax, 448.0 * 6, torch.ones(()))
+
+
+def nvfp4_compute_global_scale(amaxes, scales, scale_dtype=None):
+    scales.copy_(_nvfp4_scale(amaxes))
+
+
+def nvfp4_multi_tensor_fused_scale(*lists_and_block, scale_dtype=None):
+    *lists, block = lists_and_block
+    for amax, overall, scales, stored, stored_amax, _, _, height in zip(*lists, strict=True):
+        stored_amax.copy_(overall)
+        scales.copy_(amax * (_nvfp4_scale(overall) * (1 / 6)))
+        codes = casts.to_codes(scales, torch.float8_e4m3fn).repeat_interleave(block, 0)
+        codes = F.pad(codes, (0, 0, 0, height - len(codes)))
+        stored.view(-1)[: codes.numel()] = codes.flatten()  # The kernel takes rows as unpadded.
+
+
+def nvfp4_multi_tensor_2d_partial_cast(*lists_and_block, scale_dtype=None):
+    *lists, block = lists_and_block
+    for shard, out, scales, overall, _, width, start in zip(*lists, strict=True):
+        rounded = casts.to_codes(scales, torch.float8_e4m3fn).view(torch.float8_e4m3fn).float()
+        factors = (1 / (rounded * (1 / overall))).clamp(max=casts.FLOAT_MAX)
+        scaled = shard.flatten().float() * _of_each_element(factors, block, shard, width, start)
+        codes = blocks.fp4_codes(scaled, stochastic=False)
+        out.copy_(codes[::2] + 16 * codes[1::2])
+
+
+def nvfp4_2d_multi_tensor_transpose(*lists):
+    for data, out, scales, scales_out, height, width in zip(*lists, strict=True):
+        layouts.nvfp4_data_transpose(data, out)
+        layouts.nvfp4_2d_scale_transpose(scales, scales_out, height // 16, width // 16)
+
+
 KERNELS = {
     kernel.__name__: kernel
     for kernel in (
@@ -68,5 +110,10 @@ KERNELS = {
         fp8_block_scaling_partial_cast,
         mxfp8_scaling_compute_partial_amax,
         mxfp8_scaling_partial_cast,
+        nvfp4_multi_tensor_compute_partial_amax,
+        nvfp4_compute_global_scale,
+        nvfp4_multi_tensor_fused_scale,
+        nvfp4_multi_tensor_2d_partial_cast,
+        nvfp4_2d_multi_tensor_transpose,
     )
 }

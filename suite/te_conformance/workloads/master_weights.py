@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributed
 
 from te_conformance.targets.base import Parts, Unavailable
+from te_conformance.workloads.refusals import if_supported
 
 ALIGNMENT = 64
 """Each parameter and each rank's stretch of a buffer starts at a multiple of this many elements."""
@@ -55,7 +56,6 @@ class MasterWeights:
                 buffer.copy_and_gather()
 
 
-@torch.no_grad()
 def write_whole(
     target: Parts, parameters: Sequence[Tensor], values: Sequence[Tensor], manual: bool = True
 ) -> None:
@@ -64,6 +64,12 @@ def write_whole(
         Shard(parameter, 0, value.to(target.device, torch.float32).flatten())
         for parameter, value in zip(parameters, values, strict=True)
     ]
+    write_shards(target, shards, manual)
+
+
+@torch.no_grad()
+def write_shards(target: Parts, shards: list[Shard], manual: bool = True) -> None:
+    """One rank's part of the way back, with nothing gathered from others."""
     with one_rank(), _casting(target, shards, None, manual):
         pass
 
@@ -100,9 +106,9 @@ class _Buffer:
             view = self.data[offset // packed :][: parameter.numel() // packed]
             self.views.append(view.view(*parameter.shape[:-1], -1))
             if dtype == torch.uint8:
-                with _if_supported(target, f"replace_raw_data for {type(parameter).__name__}"):
+                with if_supported(target, f"replace_raw_data for {type(parameter).__name__}"):
                     target.part("replace_raw_data")(parameter, self.views[-1])
-            elif not _is_quantized(parameter):
+            elif not is_quantized(parameter):
                 parameter.data = self.views[-1].copy_(parameter.detach())
 
     def gather(self) -> None:
@@ -114,7 +120,7 @@ class _Buffer:
             shard.of(view).copy_(shard.master)
         self.gather()
         for shard, view in zip(self.shards, self.views, strict=True):
-            if _is_quantized(shard.parameter):
+            if is_quantized(shard.parameter):
                 shard.parameter.data.copy_(view)
 
 
@@ -126,7 +132,7 @@ def _casting(target: Parts, shards: list[Shard], group: Any, manual: bool) -> It
     starts = [shard.start if shard.master.numel() else None for shard in shards]
     finish = _post_processing(target) if manual else None
     options = {"manual_post_all_gather_processing": True} if finish else {}
-    with _if_supported(target, f"cast_master_weights_to_fp8 for {type(parameters[0]).__name__}"):
+    with if_supported(target, f"cast_master_weights_to_fp8 for {type(parameters[0]).__name__}"):
         target.part("cast_master_weights_to_fp8")(parameters, masters, starts, group, **options)
     yield
     if finish:
@@ -140,16 +146,6 @@ def _post_processing(target: Parts) -> Any:
         return None
 
 
-@contextmanager
-def _if_supported(target: Parts, what: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, NotImplementedError) as error:
-        if target.is_refusal(error):
-            raise Unavailable(what) from error
-        raise
-
-
 def _initial_values(parameter: Any) -> Tensor:
     """Under `preserve_high_precision_init_val`, those from before the parameter was quantized."""
     kept = getattr(parameter, "get_high_precision_init_val", lambda: None)()
@@ -159,7 +155,7 @@ def _initial_values(parameter: Any) -> Tensor:
     return kept.float()
 
 
-def _is_quantized(parameter: Tensor) -> bool:
+def is_quantized(parameter: Tensor) -> bool:
     return hasattr(parameter, "quantize_")
 
 
