@@ -10,12 +10,13 @@ import torch
 
 from simulated_gpu import devices
 from simulated_gpu.cards import CARD
+from te_stand_in import router
 from te_stand_in.tensors import DTYPE_IDS
 
 NAME = "transformer_engine_torch"
 _PARTS = (
     *("activations", "casts", "dropout", "gemm", "layouts", "multi_tensor", "norms"),
-    *("optimizers", "rope", "shards", "softmax"),
+    *("optimizers", "permutation", "rope", "router", "shards", "softmax"),
 )
 
 # TE indexes its scales with these.
@@ -36,6 +37,7 @@ def create(sources):
     for name, members in _enums_used_in(sources).items():
         values = {member: _VALUES.get(member, 100 + i) for i, member in enumerate(sorted(members))}
         setattr(module, name, enum.IntEnum(name, values, module=NAME))
+    vars(module).update({members.__name__: members for members in router.ENUMS})
     for part in _PARTS:
         for name, kernel in import_module(f"te_stand_in.{part}").KERNELS.items():
             setattr(module, name, _outside_autograd(kernel))

@@ -6,9 +6,9 @@ it is.
 
 import ast
 import os
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib import import_module
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import torch
 
@@ -45,14 +45,20 @@ def _expression(source):
     return ast.parse(source, mode="eval").body
 
 
+def _called_back(function):
+    if any("custom_op('te_moe::" in ast.unparse(line) for line in function.decorator_list):
+        return "devices_in_kernel"
+    return _CALLED_BACK.get(function.name)
+
+
 class _OnCard(ast.NodeTransformer):
     replaced = _REPLACED_FUNCTIONS
 
     def visit_FunctionDef(self, node):
         if node.name in self.replaced:
             node.body = [ast.Return(_expression(self.replaced[node.name]))]
-        if CARD and node.name in _CALLED_BACK:
-            context = _expression(f"__pretend__.{_CALLED_BACK[node.name]}()")
+        if CARD and (called_back := _called_back(node)):
+            context = _expression(f"__pretend__.{called_back}()")
             node.body = [ast.With([ast.withitem(context)], node.body)]
         return self.generic_visit(node)
 
@@ -114,21 +120,6 @@ class _RewritingLoader(SourceFileLoader):
         super().exec_module(module)
 
 
-class _TritonLoader:
-    """TE's Triton kernels are imported by everything and called by nothing that we check."""
-
-    def create_module(self, spec):
-        return None
-
-    def exec_module(self, module):
-        def kernel(name):
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return MagicMock(side_effect=NotImplementedError(f"no stand-in for Triton's {name}"))
-
-        module.__getattr__ = kernel
-
-
 class Finder:
     def find_spec(self, name, path=None, target=None):
         parts = name.split(".")
@@ -136,8 +127,7 @@ class Finder:
             return None
         if "jax" in parts:
             raise ImportError("the stand-in has no JAX side")
-        if "triton" in parts:
-            return ModuleSpec(name, _TritonLoader(), is_package=True)
+        import_module("te_stand_in.interpreter")
         spec = PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _RewritingLoader(name, spec.origin)
