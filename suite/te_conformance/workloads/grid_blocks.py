@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.spec.grid import Row
+from te_conformance.spec.models import Size, SizedRow
 from te_conformance.spec.options import GROUPED, MADE, NORMS
 from te_conformance.targets.base import Configurable
 
@@ -41,11 +42,8 @@ class Block(nn.Module):
 
     def __init__(self, target: Configurable, row: Row, device: object, dtype: torch.dtype) -> None:
         super().__init__()
-        self.row = row
-        self.init, self.call = (
-            _SIZES.get(row.module, _LINEAR) | row.merged("init"),
-            row.merged("call"),
-        )
+        self.row, self.size = row, size_of(row)
+        self.init, self.call = _sizes(row) | row.merged("init"), row.merged("call")
         init = dict(self.init)
         if row.has("mask_in_forward"):
             self.call |= {name: init.pop(name) for name in _ALSO_OF_FORWARD if name in init}
@@ -63,7 +61,9 @@ class Block(nn.Module):
         """`flag` is `is_first_microbatch`, if the row has it."""
         # With a view of its own, the module's gradient is whole before the residual's is added.
         y = self.joined(self.module(x.view_as(x), **self.arguments(x, idle_group), **flag))
-        return sum((part / 2 for part in y.split(WIDTH, -1)), x)
+        if missing := -y.shape[-1] % self.size.width:
+            y = nn.functional.pad(y, (0, missing))
+        return sum((part / 2 for part in y.split(self.size.width, -1)), x)
 
     def backward_dw(self) -> None:
         """A graph replaces this method too."""
@@ -82,8 +82,8 @@ class Block(nn.Module):
         tokens = x.shape[:-1].numel()
         live: dict[str, Callable[[], Tensor]] = {
             "encoder_output": lambda: x.flip(-1),
-            "out": lambda: x.new_full((tokens, OUT), torch.nan),
-            "dgrad_out": lambda: x.new_full((tokens, WIDTH), torch.nan),
+            "out": lambda: x.new_full((tokens, self.size.out), torch.nan),
+            "dgrad_out": lambda: x.new_full((tokens, self.size.width), torch.nan),
         }
         arguments = dict(self.call)
         for name in (name for name, value in self.call.items() if value is MADE):
@@ -114,8 +114,22 @@ class Block(nn.Module):
         return x.shape[0 if self._batch_first else 1]
 
 
-def tokens_of(row: Row, batch: int) -> tuple[int, int]:
+def size_of(row: Row) -> Size:
     length = GROUPED_LENGTH if row.module in GROUPED else LENGTH
+    return row.size if isinstance(row, SizedRow) else Size(WIDTH, OUT, length)
+
+
+def _sizes(row: Row) -> dict[str, Any]:
+    sizes = _SIZES.get(row.module, _LINEAR)
+    if not isinstance(row, SizedRow):
+        return sizes
+    own = dict.fromkeys(["in_features", "hidden_size", "normalized_shape"], row.size.width)
+    own |= dict.fromkeys(["out_features", "ffn_hidden_size"], row.size.out)
+    return {name: own.get(name, value) for name, value in sizes.items()}
+
+
+def tokens_of(row: Row, batch: int) -> tuple[int, int]:
+    length = size_of(row).length
     return (batch, length) if row.has("qkv_format:bshd") else (length, batch)
 
 
@@ -130,6 +144,9 @@ def _weight(name: str, shape: tuple[int, ...], zero_centered: bool, seed: int) -
         return (values / shape[1] ** 0.5).bfloat16().half().bfloat16()
     is_gamma = "weight" in name and (not zero_centered or "_norm." in name)
     return (values / 4 + is_gamma).bfloat16().half().bfloat16()
+
+
+forget_weights = _weight.cache_clear
 
 
 @lru_cache(maxsize=64)  # A graph's capture must find them on the device already.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -18,10 +19,12 @@ from te_conformance.reference.configured import Configured
 from te_conformance.reference.modules import Formulas
 from te_conformance.spec import LayerNormMLP, Linear, ModuleSpec, Norm, TransformerLayer
 from te_conformance.spec.grid import Row
+from te_conformance.spec.models import SizedRow
 from te_conformance.spec.options import ATTENDING, DROPOUT, GROUPED, NORMS
 from te_conformance.targets.base import Configurable
 from te_conformance.workloads.grid_blocks import HEADS, OUT, WIDTH, Block, gaussian, tokens_of
 from te_conformance.workloads.grid_model import fill, gradient_of, new_block
+from te_conformance.workloads.grid_sized import SampledTraining, split_k_slack
 from te_conformance.workloads.grid_training import Trace, Training, amp
 
 # The statistics of rounding noise say little about fewer elements.
@@ -30,13 +33,15 @@ ONE_GEMM = ("Linear", "ops.Linear", *GROUPED)
 
 
 def judge_row(target: Configurable, row: Row, seed: int) -> list[Measure]:
+    sized = isinstance(row, SizedRow)  # Too large for a whole float64 pass.
+    training = SampledTraining if sized else Training
     with (
         target.repeatable(row.merged("switches")),
         _one_rank() if row.has("tp_group") else nullcontext(),
     ):
-        got = Training(target, row, seed).run()
-        wanted = Training(target, row.plain, seed, accumulate=False).run()
-        tied = _against_the_reference(target, row.plain, seed)
+        got = training(target, row, seed).run()
+        wanted = training(target, row.plain, seed, accumulate=False).run()
+        tied = [] if sized else _against_the_reference(target, row.plain, seed)
     return [*tied, *_against_the_plain_run(row, got, wanted), *got.invariants]
 
 
@@ -59,7 +64,8 @@ def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Meas
     reordered = any(option.changes == "sums" for option in row.chosen)
     for name, terms in got.gradients.items():
         if len(wanted.gradients[name]) > 1 or reordered:
-            yield judge_sum(name, terms, wanted.gradients[name], row.precision.dtype)
+            measure = judge_sum(name, terms, wanted.gradients[name], row.precision.dtype)
+            yield replace(measure, high=measure.high + split_k_slack(row))
         else:
             yield equal(name, terms[0], wanted.gradients[name][0], why)
     omitted = [pattern for option in row.chosen for pattern in option.omits]

@@ -20,7 +20,7 @@ from te_conformance.spec import CURRENT, DELAYED, Recipe
 from te_conformance.spec.grid import Row
 from te_conformance.spec.options import DROPOUT, NORMS
 from te_conformance.targets.base import Configurable, Work
-from te_conformance.workloads.grid_blocks import WIDTH, Block, gaussian, tokens_of
+from te_conformance.workloads.grid_blocks import Block, gaussian, size_of, tokens_of
 from te_conformance.workloads.grid_model import Model, gradient_of
 
 STEPS = 3
@@ -117,7 +117,8 @@ class Training:
     def batch(self, step: int, index: int) -> Batch:
         size = 2 * (1 + (step == 1 and self.has("batch_size_changes")))
         size *= 32 if self.has("tokens:2048") else 1
-        seed, shape = self.seed + 10 * step + 2 * index, (*tokens_of(self.row, size), WIDTH)
+        seed = self.seed + 10 * step + 2 * index
+        shape = (*tokens_of(self.row, size), size_of(self.row).width)
         x, dy = (
             (gaussian(shape, seed + i) * scales[step][index]).to(
                 self.target.device, self.row.precision.dtype
