@@ -7,7 +7,7 @@ uses under each recipe.
 
 import random
 from functools import cache
-from itertools import combinations, product
+from itertools import combinations, dropwhile, product
 
 from covertable.main import Controller
 
@@ -32,6 +32,17 @@ UNCROSSED = [
     *product(["ops.Sequential"], ["current"], product(ACTIVATIONS, ["cache_quantized_input"])),
     *product(["ops.Sequential"], ["current"], product(SWIGLUS, ["glu_interleave_size:32"])),
 ]
+# The rest of a training step meets each use once, at `full`.
+WITH_EVERY_USE = [
+    "Linear-delayed-cast_master_weights_to_fp8",
+    "LayerNormLinear-current-cast_master_weights_to_fp8",
+    "GroupedLinear-block_scaling-cast_master_weights_to_fp8",
+    "LayerNormMLP-bf16-FusedAdam",
+    "LayerNormLinear-current-quantized_model_init+FusedAdam",
+    "GroupedLinear-block_scaling-moe_permute",
+    "Linear-current-parallel_cross_entropy",
+]
+USES = [o.name for factor in dropwhile("microbatches".__ne__, FACTORS) for o in FACTORS[factor]]
 ATTEMPTS = 12
 
 REFUSED = [
@@ -135,6 +146,22 @@ def examples(match):
             yield row
 
 
+def with_every_use(base):
+    def takes(row, use):
+        wider = row.only([*row.options, use])
+        # A simulated graph does not record the kernels that Triton interprets.
+        graphed = use == "make_graphed_callables" and row.has("parallel_cross_entropy")
+        return covers(wider) and wider.names > row.names and not graphed
+
+    left = [use for use in USES if takes(base, use)]
+    while left:
+        row = base
+        for use in left:
+            row = row.only([*row.options, use]) if takes(row, use) else row
+        left = [use for use in left if use not in row.names]
+        yield row
+
+
 def additions(levels):
     """Rows, with their levels, that cover what `levels` leaves uncovered."""
     random.seed(0)
@@ -143,7 +170,9 @@ def additions(levels):
         for index, row in enumerate(examples(match)):
             if row not in levels:
                 yield row, levels.setdefault(row, "full" if index else "quick")
-    for row in (Row(module, recipe).only(names) for module, recipe, names in UNCROSSED):
+    uncrossed = [Row(module, recipe).only(names) for module, recipe, names in UNCROSSED]
+    uncrossed += [row for text in WITH_EVERY_USE for row in with_every_use(Row.parse(text))]
+    for row in uncrossed:
         if row not in levels:
             yield row, levels.setdefault(row, "full")
     rounds = [(*r, PRECISIONS) for r in product(["quick", "full"], PHASES, MODULES)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from te_conformance.reference.arithmetic import standing_for
@@ -35,6 +36,8 @@ class Configured:
             case "LayerNormMLP" | "ops.Sequential":
                 y, normed = self.mlp("", x)
                 extra = x if given("MakeExtraOutput") else normed
+            case "GroupedLinear" if given("gates"):
+                y = self.routed(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
             case "GroupedLinear" | "ops.GroupedLinear":
                 groups = enumerate(x.flatten(0, -2).split(given("m_splits")))
                 y = torch.cat([self.formulas.group(*g) for g in groups]).unflatten(0, x.shape[:-1])
@@ -44,6 +47,8 @@ class Configured:
                 y = self.layer(x)
         if given("fp8_output"):
             y = self.formulas.arithmetic.as_fp8(y)
+        if given("labels"):
+            y = self.store(y + self.losses(self.store(y)) / math.sqrt(y.shape[-1]))
         if given("ConstantScale"):
             y = self.store(y * self.arguments["ConstantScale"])
         if given("AddExtraInput"):
@@ -52,6 +57,22 @@ class Configured:
 
     def store(self, x: Tensor) -> Tensor:
         return self.formulas.arithmetic.store(x)
+
+    def routed(self, tokens: Tensor) -> Tensor:
+        pattern, tokens = torch.tensor(self.arguments["gates"]), self.store(tokens)
+        total: Any = 0
+        for expert, gates in enumerate(pattern[torch.arange(len(tokens)) % len(pattern)].T):
+            (chosen,) = gates.nonzero(as_tuple=True)
+            y = self.formulas.group(expert, self.store(tokens[chosen])) * gates[chosen, None]
+            total = total + y.new_zeros(len(tokens), y.shape[-1]).index_add(0, chosen, y)
+        return self.store(total)
+
+    def losses(self, y: Tensor) -> Tensor:
+        logits, pattern = y.flatten(0, -2), torch.tensor(self.arguments["labels"])
+        labels = pattern[torch.arange(len(logits)) % len(pattern)]
+        smoothing = self.arguments["label_smoothing"]
+        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+        return losses.view(*y.shape[:-1], 1)
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         given = self.arguments.get

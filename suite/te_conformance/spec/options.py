@@ -95,6 +95,8 @@ _SEQUENCE_PARALLEL = {"sequence_parallel": True}
 _PADDED = {"attn_mask_type": "padding_causal"}
 _LENGTHS = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_kv", "max_seqlen_q", "max_seqlen_kv"], MADE)
 _CLAMP = {"activation_params": {"limit": 1.5, "alpha": 1.2}}
+_GATES = ((1.0, 0.0), (0.25, 0.75), (0.0, 0.0), (0.5, 0.0), (0.0, 1.5), (0.75, 0.0), (1.25, 0.5))
+_LOSS = {"labels": (3, 200, 0, 77, 255), "label_smoothing": 0.1}
 
 # A row has at most one option of each factor.
 FACTORS: dict[str, list[Option]] = {
@@ -345,6 +347,17 @@ EXTRAS = [
     ),
     _arg("glu_interleave_size", 32, "result", _SEQUENTIAL),
     Option("tokens:2048", "result"),  # TE offloads only tensors of 256K elements or more.
+    # The rest of a training step. `gates` and `labels` repeat over the tokens.
+    Option("moe_permute", "result", _GROUPED, call={"gates": _GATES}),
+    Option("parallel_cross_entropy", "result", LINEARS, call=_LOSS),
+    Option("FusedAdam", "nothing", GEMMS),
+    Option(
+        "cast_master_weights_to_fp8",
+        "nothing",
+        GEMMS,
+        (*_PER_TENSOR, "block_scaling"),
+        implies=("quantized_model_init",),
+    ),
 ]
 
 OPTIONS = {o.name: o for options in (*FACTORS.values(), EXTRAS) for o in options}
@@ -405,6 +418,16 @@ NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     ],
     "only a model's first layer renews the ALiBi bias": [("layer_number:3", "alibi_slopes")],
     "a process group cannot be copied": [("tp_group", "deepcopy*")],
+    "the weights are written in one way": [
+        ("FusedAdam", "cast_master_weights_to_fp8|*:raw_update"),
+        ("cast_master_weights_to_fp8", "*:raw_update|*:on_resume"),
+    ],
+    "the routing decides the size of each group": [
+        ("moe_permute", f"idle_expert|empty_input|out|{_GRAPHS}")
+    ],
+    "the loss takes one plain tensor with tokens in it": [
+        ("parallel_cross_entropy", "return_layernorm_output*|empty_input")
+    ],
     "it needs a resume": [("quantized_model_init:on_resume", "deepcopy*|device:meta")],
     "dropout changes the amax that an evaluation leaves": [
         ("delayed", "no_grad|no_grad:after_training|inference_mode", DROPOUT)

@@ -16,6 +16,8 @@ from te_conformance.targets.base import Configurable
 WIDTH, OUT, HEADS, LENGTH = 128, 256, 4, 32
 # NVFP4 needs whole multiples of 128 rows in each group.
 GROUPED_LENGTH = 128
+# Simulated TE interprets Triton's kernels, token by token.
+STAGED_LENGTH = 16
 # Every recipe holds these exactly.
 INITIAL = {"init_method": 2.0**-6, "output_layer_init_method": 2.0**-5}
 
@@ -116,6 +118,8 @@ class Block(nn.Module):
 
 def size_of(row: Row) -> Size:
     length = GROUPED_LENGTH if row.module in GROUPED else LENGTH
+    if row.has("moe_permute|parallel_cross_entropy"):
+        length = STAGED_LENGTH
     return row.size if isinstance(row, SizedRow) else Size(WIDTH, OUT, length)
 
 

@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Measure
 from te_conformance.spec.grid import Row
-from te_conformance.targets.base import Configurable
+from te_conformance.targets.base import Parts
 from te_conformance.workloads.grid_blocks import INITIAL, Block
+from te_conformance.workloads.grid_stages import STAGES, write_with_adam
+from te_conformance.workloads.master_weights import write_whole
 
 GAINS = [1.0, 1.5, 0.75]
 """Of the matrices, in each step."""
 
 
 class Model:
-    def __init__(self, target: Configurable, row: Row, fp8_parameters: bool) -> None:
+    def __init__(self, target: Parts, row: Row, fp8_parameters: bool) -> None:
         """Resets the target, as a new process would."""
         target.reset()
         self.target, self.row, self.has, self.fp8_parameters = target, row, row.has, fp8_parameters
@@ -76,14 +78,19 @@ class Model:
         drawn = [block.draw(own) for block, own in zip(self.blocks, seeds, strict=True)]
         for index, name, parts in self.weights:
             values = drawn[index][name].roll(step, 0)
-            if values.dim() == 1:
-                fill(parts, values)
-            elif self.has("quantized_model_init:raw_update"):
-                self.target.overwrite_bytes(
-                    parts[0], (values * gain).to(self.target.device, parts[0].dtype)
-                )
-            else:
-                fill(parts, values * gain)
+            values = values * gain if values.dim() == 2 else values
+            for part, rows in zip(parts, values.split([len(part) for part in parts]), strict=True):
+                self._write(part, rows.to(part.device, part.dtype))
+
+    def _write(self, parameter: nn.Parameter, values: Tensor) -> None:
+        if self.has("FusedAdam"):
+            write_with_adam(self.target, parameter, values.float())
+        elif values.dim() == 2 and self.has("cast_master_weights_to_fp8"):
+            write_whole(self.target, [parameter], [values])
+        elif values.dim() == 2 and self.has("quantized_model_init:raw_update"):
+            self.target.overwrite_bytes(parameter, values)
+        else:
+            fill([parameter], values)
 
     def take_gradients(self, step: int) -> Iterator[tuple[str, Tensor]]:
         """Equal weights in both blocks have one name, so that their gradients are added."""
@@ -105,12 +112,15 @@ class Model:
                 main_grad.zero_()
 
 
-def new_block(target: Configurable, row: Row, fp8_parameters: bool = False) -> Block:
+def new_block(target: Parts, row: Row, fp8_parameters: bool = False) -> Block:
     dtype = torch.float32 if row.has("torch.autocast") else row.precision.dtype
     if row.has("Module.to"):
-        return Block(target, row, "cpu", torch.float32).to(target.device, dtype)
-    with target.storing(row.precision.recipe if fp8_parameters else None):
-        block = Block(target, row, "meta" if row.has("device:meta") else target.device, dtype)
+        block = Block(target, row, "cpu", torch.float32).to(target.device, dtype)
+    else:
+        with target.storing(row.precision.recipe if fp8_parameters else None):
+            block = Block(target, row, "meta" if row.has("device:meta") else target.device, dtype)
+    for name in STAGES.keys() & row.names:
+        block.module = STAGES[name](target, block.module)
     if row.has("device:meta"):
         for part in block.modules():
             getattr(part, "reset_parameters", lambda: None)()
