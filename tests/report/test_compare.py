@@ -38,7 +38,7 @@ def test_improvements_and_a_new_stack_are_only_listed(compare):
     )
     status, output = compare(before, after, stack=STACK | {"TE": "2.1"})
     assert status == 0
-    for change in ("TE 2.0 -> 2.1", "xfailed -> passed", "faster by -50.0%"):
+    for change in ("TE 2.0 -> 2.1", "xfailed -> passed", "faster by 50.0%"):
         assert change in output
 
 
@@ -65,7 +65,7 @@ def test_memory_growth_is_a_regression(compare):
 
 def test_the_night_on_which_a_step_began_is_named(compare):
     status, output = compare(*([timed("gemm", ms)] for ms in (1, 1.01, 0.99, 1.1, 1.11, 1.09)))
-    assert (status, "slower by +10.0% since night4" in output) == (1, True)
+    assert (status, "slower by 10.0% since night4" in output) == (1, True)
 
 
 def test_one_odd_night_in_the_past_is_no_step(compare):

@@ -1,4 +1,4 @@
-"""`te-conformance baselines`: lists the stored baselines, or shows one."""
+"""`te-conformance baselines`: lists the stored baselines, shows one, or rebuilds one."""
 
 import argparse
 from pathlib import Path
@@ -7,16 +7,34 @@ from typing import Any
 from te_conformance.report.timings import aligned
 from te_conformance.store import baselines
 from te_conformance.store.files import BadFile
+from te_conformance.timing import rebuilding
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("baselines", help="list the stored baselines, or show one")
-    parser.add_argument("model", nargs="?", help="a model as the list names it, or a file")
+    parser = commands.add_parser("baselines", help="list, show or rebuild the stored baselines")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("model", nargs="?", help="a model as the list names it, or a file")
+    what.add_argument(
+        "--from",
+        dest="reports",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="REPORT",
+        help="save the timings of these reports as their model's baseline",
+    )
+    parser.add_argument("--baseline-note", metavar="TEXT", help="stored with what --from saves")
     parser.add_argument("--baselines", metavar="DIR", type=Path, help="default: ./baselines")
     parser.set_defaults(command=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
+    if options.reports:
+        folder = baselines.folders(options.baselines)[0]
+        print(*rebuilding.rebuild(options.reports, folder, options.baseline_note), sep="\n")
+        return 0
+    if options.baseline_note:
+        raise argparse.ArgumentTypeError("--baseline-note needs --from")
     if options.baselines and not options.baselines.is_dir():
         raise BadFile(options.baselines, "it is not a folder")
     if options.model is None:

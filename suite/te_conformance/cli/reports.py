@@ -4,10 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from te_conformance.report import history, pages
+from te_conformance.report import history_pages, pages
+from te_conformance.report.nights import Night
 from te_conformance.store import results
-
-SHOWN = 60
 
 
 def add_to(commands: Any) -> None:
@@ -16,9 +15,20 @@ def add_to(commands: Any) -> None:
     report.set_defaults(command=_report)
 
     compare = commands.add_parser("compare", help="say what changed between reports")
-    compare.add_argument("first", type=Path, metavar="OLDEST")
-    compare.add_argument("later", type=Path, nargs="+", metavar="NEWER")
-    compare.add_argument("--all", action="store_true", help=f"not only {SHOWN} lines a section")
+    add = compare.add_argument
+    add("first", type=Path, metavar="OLDEST")
+    add("later", type=Path, nargs="+", metavar="NEWER", help="the last one is judged")
+    add("--by-time", action="store_true", help="sort the reports by when they started")
+    add(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="[NAME@]WHEN",
+        help="accept everything, or only NAME, as it was in this report or on this date",
+    )
+    add("--all", action="store_true", help="list every line and every check")
+    add("--json", action="store_true", help="print JSON instead of text")
+    add("--html", type=Path, metavar="FILE", help="also write a page with each timing's trend")
     compare.set_defaults(command=_compare)
 
 
@@ -29,17 +39,16 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    runs = {}
-    for path in (options.first, *options.later):
-        runs[str(path) + " (again)" * (str(path) in runs)] = results.load(path)
-    changes = history.compare(runs)
-    sections = {
-        "Stack": changes.stack,
-        "Other changes": changes.others,
-        "Regressions": changes.regressions,
-    }
-    for title, lines in sections.items():
-        shown = lines if options.all else lines[:SHOWN]
-        more = [f"and {len(lines) - len(shown)} more (--all)"] * (len(shown) < len(lines))
-        print(f"{title}:" if lines else f"{title}: none", *shown, *more, sep="\n  ")
+    from te_conformance.report import history  # NumPy would slow every other command's start.
+
+    nights = [Night.of(str(path), results.load(path)) for path in (options.first, *options.later)]
+    if options.by_time:
+        nights.sort(key=lambda night: night.setting.started)
+    changes = history.compare(nights, options.accept)
+    if options.json:
+        print(changes.model_dump_json())
+    else:
+        print(*history_pages.text(changes, options.all), sep="\n")
+    if options.html:
+        history_pages.write(changes, options.html)
     return 1 if changes.regressions else 0

@@ -121,11 +121,14 @@ def changes(old: Conditions, new: Conditions) -> list[str]:
     ]
 
 
+def differences(old: Entry, new: Entry) -> list[str]:
+    """What keeps their runs out of one entry."""
+    workload = ["the workload"] * (old.workload_version != new.workload_version)
+    return changes(old.conditions, new.conditions) + workload
+
+
 def _extended(path: Path, key: str, old: Entry, new: Entry) -> Entry:
-    changed = changes(old.conditions, new.conditions)
-    if old.workload_version != new.workload_version:
-        changed.append("the workload")
-    if changed:
+    if changed := differences(old, new):
         raise BadFile(path, f"{key} cannot be extended, since this changed: {', '.join(changed)}")
     runs = [*old.runs, *new.runs][-KEPT_RUNS:]
     return new.model_copy(update={"runs": runs, "note": new.note or old.note})

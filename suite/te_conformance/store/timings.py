@@ -7,6 +7,8 @@ from te_conformance.store.files import Strict
 
 # Workloads are related by their names.
 STEP, SWEEP, UNFUSED = "step_", "sweep_", "_unfused"
+# How the subjects of the measures begin that judge a timing against its baseline.
+SLOWER, PEAK_MEMORY, HAS_BASELINE = "slower:", "peak memory in MiB", "baselines for this benchmark"
 
 
 class TimingResult(Strict):

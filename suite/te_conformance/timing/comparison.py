@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from te_conformance.judge.measure import Measure
 from te_conformance.store import upgrades
 from te_conformance.store.baselines import Entry, Run
-from te_conformance.store.timings import TimingResult
+from te_conformance.store.timings import HAS_BASELINE, PEAK_MEMORY, SLOWER, TimingResult
 from te_conformance.timing import verdict as timing
 from te_conformance.timing.catalogue import CATALOGUE
 
@@ -41,7 +41,7 @@ class Comparison:
             measures = _against(baseline, result.entry, verdict)
         elif self.required and not self._predates(result):
             why = verdict.cause or "--require baseline; --save-baseline adds it"
-            measures = [Measure("baselines for this benchmark", 0, why, low=1, best=1)]
+            measures = [Measure(HAS_BASELINE, 0, why, low=1, best=1)]
         update = {"verdict": verdict.word, "cause": verdict.cause, "ratio": verdict.ratio}
         return result.model_copy(update=update), measures
 
@@ -100,7 +100,7 @@ def _against(baseline: Entry, now: Entry, verdict: timing.Verdict) -> list[Measu
     where = f"changed since the baseline: {changed or 'nothing that is recorded'}"
     measures = [
         Measure(
-            "peak memory in MiB",
+            PEAK_MEMORY,
             now.peak_memory_bytes / 2**20,
             why=f"the same work should need at most {timing.MEMORY_GROWTH:.0%} more than it did",
             high=timing.memory_limit(baseline) / 2**20,
@@ -110,7 +110,7 @@ def _against(baseline: Entry, now: Entry, verdict: timing.Verdict) -> list[Measu
     ]
     if verdict.word == "slower":
         assert verdict.ratio is not None
-        subject = f"slower: time over the baseline's {baseline.median_ms:.4g} ms"
+        subject = f"{SLOWER} time over the baseline's {baseline.median_ms:.4g} ms"
         why = f"beyond it a slowdown is both large and significant; this one was {verdict.cause}"
         measures.append(
             Measure(subject, verdict.ratio, why, high=verdict.limit, best=1, where=where)

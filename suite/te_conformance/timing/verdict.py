@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from te_conformance.store.baselines import Entry, Run, changes
 
@@ -57,6 +57,30 @@ class Verdict:
     """The ratio beyond which a slowdown is large and significant."""
 
 
+class Place(NamedTuple):
+    """What decides whether two timings on one model of device can be compared."""
+
+    power_limit_w: float | None
+    host_cpu: str
+    host_bound: bool
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Place":
+        host_bound = any(map(is_host_bound, entry.runs))
+        return cls(entry.conditions.power_limit_w, entry.conditions.host_cpu, host_bound)
+
+    def incomparable(self, now: "Place", step: bool) -> str | None:
+        if self.power_limit_w and now.power_limit_w and self.power_limit_w != now.power_limit_w:
+            return f"the power limit is {now.power_limit_w:g} W, and was {self.power_limit_w:g} W"
+        host = self.host_cpu
+        if host != now.host_cpu and (self.host_bound or now.host_bound):
+            return f"it is bound by the host, and the baseline's host was another ({host})"
+        # Megatron-LM's steps differ by a median of 13% between two clusters of H100s.
+        if host != now.host_cpu and step:
+            return f"a whole step depends on its host, and the baseline's was another ({host})"
+        return None
+
+
 class CannotTell(Exception):
     """A measurement was disturbed or did not finish."""
 
@@ -86,7 +110,7 @@ def judge(
     ratio = now.median_ms / baseline.median_ms
     if cause := disturbance or incomparable(baseline, now, step):
         return Verdict("inconclusive", cause, ratio)
-    noise = _noise(baseline.runs, step)
+    noise = noise_of(baseline.runs, step)
     if threshold is not None:
         noise = replace(noise, threshold=threshold)
     try:
@@ -95,17 +119,12 @@ def judge(
         return Verdict("inconclusive", f"a slowdown could not be confirmed: {error}", ratio)
 
 
-def between(before: Sequence[Run], after: Sequence[Run], step: bool) -> Verdict:
-    """For stored runs, which cannot be measured again."""
-    change, _, limit = _change(before, after, _noise(before, step))
-    if abs(change) <= limit:
-        return Verdict("same", ratio=math.exp(change))
-    return Verdict("slower" if change > 0 else "faster", ratio=math.exp(change))
-
-
 def memory_limit(baseline: Entry) -> float:
-    on_gpu = baseline.runs[0].host_ms is not None
-    return baseline.peak_memory_bytes * (1 + MEMORY_GROWTH) + MEMORY_SLACK_ON_GPU * on_gpu
+    return peak_limit(baseline.peak_memory_bytes, on_gpu=baseline.runs[0].host_ms is not None)
+
+
+def peak_limit(peak_bytes: int, on_gpu: bool) -> float:
+    return peak_bytes * (1 + MEMORY_GROWTH) + MEMORY_SLACK_ON_GPU * on_gpu
 
 
 def changed_stack(baseline: Entry, now: Entry) -> str:
@@ -113,15 +132,7 @@ def changed_stack(baseline: Entry, now: Entry) -> str:
 
 
 def incomparable(baseline: Entry, now: Entry, step: bool) -> str | None:
-    then, here = baseline.conditions, now.conditions
-    if then.power_limit_w and here.power_limit_w and then.power_limit_w != here.power_limit_w:
-        return f"the power limit is {here.power_limit_w:g} W, and was {then.power_limit_w:g} W"
-    if then.host_cpu != here.host_cpu and any(map(is_host_bound, [*baseline.runs, *now.runs])):
-        return f"it is bound by the host, and the baseline's host was another ({then.host_cpu})"
-    # Megatron-LM's steps differ by a median of 13% between two clusters of H100s.
-    if then.host_cpu != here.host_cpu and step:
-        return f"a whole step depends on its host, and the baseline's was another ({then.host_cpu})"
-    return None
+    return Place.of(baseline).incomparable(Place.of(now), step)
 
 
 def _confirmed(
@@ -161,7 +172,7 @@ def _confirmed(
     return Verdict("faster" if -change > limit else "same", ratio=ratio)
 
 
-def _noise(baseline: Sequence[Run], step: bool) -> Noise:
+def noise_of(baseline: Sequence[Run], step: bool) -> Noise:
     if baseline[0].host_ms is None:
         return ON_CPU
     if step:  # Also one that the host bounds: what was measured goes before what is assumed.
@@ -174,7 +185,7 @@ def _change(
 ) -> tuple[float, float, float]:
     """The log of the slowdown, its standard error, and where it becomes large and significant."""
     before, after = ([math.log(run.median_ms) for run in side] for side in (baseline, runs))
-    assumed = noise.between_runs**2 + median(_median_error(run) for run in [*baseline, *runs]) ** 2
+    assumed = noise.between_runs**2 + median(median_error(run) for run in [*baseline, *runs]) ** 2
     then, now = fmean(before), fmean(after)
     squares = sum((x - then) ** 2 for x in before) + sum((x - now) ** 2 for x in after)
     observed = (PRIOR_RUNS * assumed + squares) / (PRIOR_RUNS + len(before) + len(after) - 2)
@@ -192,5 +203,5 @@ def spread(run: Run) -> float:
     return 1.4826 * median([abs(math.log(sample / middle)) for sample in run.samples_ms])
 
 
-def _median_error(run: Run) -> float:
+def median_error(run: Run) -> float:
     return 1.2533 * spread(run) / math.sqrt(len(run.samples_ms))

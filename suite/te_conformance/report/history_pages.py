@@ -1,0 +1,97 @@
+"""What `compare` found, as text and as a page."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from te_conformance.report import pages
+from te_conformance.report.changes import Changes, Finding, Report, Trend, counted
+
+SHOWN = 60
+# The area of a plot in which the points lie, in the units of compare.html.
+LEFT, WIDTH, TOP, HEIGHT = 50, 440, 16, 90
+_TITLES = {
+    "accepted": "Accepted",
+    "fault lost": "Known faults lost",
+    "fault gained": "Known faults gained",
+    "not comparable": "Not comparable",
+    "order": "Order",
+}
+_ALWAYS_SHOWN = ("Stack", "Other changes", "Regressions")
+
+
+def text(changes: Changes, everything: bool) -> Iterator[str]:
+    noticed = {finding.text for finding in changes.findings}
+    steady = [t.text for t in changes.timings if t.verdict == "steady" and t.text not in noticed]
+    sections = {
+        "Stack": [f"{r.name}: {change}" for r in changes.reports for change in _changed(r)],
+        "Steady timings": steady,
+    } | {
+        title: [line for finding in findings for line in _lines(finding, everything)]
+        for title, findings in _sections(changes).items()
+    }
+    for title, lines in sections.items():
+        if not lines:
+            yield from [f"{title}: none"] * (title in _ALWAYS_SHOWN)
+            continue
+        shown = lines if everything else lines[-SHOWN:] if title == "Stack" else lines[:SHOWN]
+        more = [f"and {len(lines) - len(shown)} more (--all)"] * (len(shown) < len(lines))
+        yield "\n  ".join([f"{title}:", *shown, *more])
+    yield from filter(None, [_how_to_accept(changes)])
+
+
+def write(changes: Changes, path: Path) -> None:
+    reports = changes.reports
+    xs = [round(LEFT + WIDTH * index / (len(reports) - 1), 1) for index in range(len(reports))]
+    marks = [
+        (x, report.name, ", ".join(_changed(report)))
+        for x, report in zip(xs, reports, strict=True)
+        if report.changed.keys() - {"seed"}
+    ]
+    order = ["slower", "faster", "steady", "not compared"]
+    trends = sorted(changes.timings, key=lambda trend: order.index(trend.verdict))
+    regressions = changes.regressions
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pages.render(
+        "compare.html",
+        path,
+        reports=reports,
+        regressions=counted(len(regressions), "regression") if regressions else "",
+        sections=dict(reversed(_sections(changes).items())),
+        how_to_accept=_how_to_accept(changes),
+        marks=marks,
+        plots=[_plot(trend, xs) for trend in trends if any(trend.ms)],
+    )
+
+
+def _sections(changes: Changes) -> dict[str, list[Finding]]:
+    """The most important last, where a log ends."""
+    others = [f for f in changes.findings if f.kind not in _TITLES and not f.regression]
+    titled = {
+        title: [finding for finding in changes.findings if finding.kind == kind]
+        for kind, title in _TITLES.items()
+    }
+    return {"Other changes": others, **titled, "Regressions": changes.regressions}
+
+
+def _lines(finding: Finding, everything: bool) -> list[str]:
+    return [finding.text, *(f"  {key}" for key in finding.checks if everything)]
+
+
+def _changed(report: Report) -> list[str]:
+    return [f"{fact} {before} -> {after}" for fact, (before, after) in report.changed.items()]
+
+
+def _how_to_accept(changes: Changes) -> str | None:
+    last = changes.reports[-1]
+    if not changes.regressions or last.status != "passed":
+        return None
+    return f"If all this is intended, add --accept={last.started.isoformat()} from now on."
+
+
+def _plot(trend: Trend, xs: list[float]) -> dict[str, object]:
+    times = {x: ms for x, ms in zip(xs, trend.ms, strict=True) if ms}
+    low, high = min(times.values()), max(times.values())
+    margin = max(0.0, 0.2 * low - (high - low)) / 2  # Noise stays flat.
+    low, high = low - margin, high + margin
+    points = [(x, round(TOP + HEIGHT * (high - ms) / (high - low), 1)) for x, ms in times.items()]
+    return {"trend": trend, "low": low, "high": high, "points": points}
