@@ -82,7 +82,8 @@ def test_what_is_over_or_better_passes(job, times):
 
 def test_a_drift_is_called_gradual(job):
     status, output = job.times(1.005 ** np.arange(30), "step_large").compare()
-    assert (status, "gradually since night-1 " in output) == (1, True)
+    assert (status, "slower by 14.4%, gradually since night-1 " in output) == (1, True)
+    assert " ms) ▁▁▁▂" in output
 
 
 def test_one_slow_night_of_a_step_is_noted_and_a_second_fails(job):

@@ -1,12 +1,19 @@
 """What `compare` found, as text and as a page."""
 
+import math
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from te_conformance.report import pages
 from te_conformance.report.changes import Changes, Finding, Report, Trend, counted
 
 SHOWN = 60
+SPARKLINE_WIDTH = 30
+_BARS = "▁▂▃▄▅▆▇█"
+# A trend is drawn over at least this relative range, so that noise stays flat.
+FLAT = 0.2
 # The area of a plot in which the points lie, in the units of compare.html.
 LEFT, WIDTH, TOP, HEIGHT = 50, 440, 16, 90
 _TITLES = {
@@ -20,6 +27,7 @@ _ALWAYS_SHOWN = ("Stack", "Other changes", "Regressions")
 
 
 def text(changes: Changes, everything: bool) -> Iterator[str]:
+    bars = {trend.text: _sparkline(trend) for trend in changes.timings}
     noticed = {finding.text for finding in changes.findings}
     steady = [t.text for t in changes.timings if t.verdict == "steady" and t.text not in noticed]
     sections = {
@@ -35,7 +43,7 @@ def text(changes: Changes, everything: bool) -> Iterator[str]:
             continue
         shown = lines if everything else lines[-SHOWN:] if title == "Stack" else lines[:SHOWN]
         more = [f"and {len(lines) - len(shown)} more (--all)"] * (len(shown) < len(lines))
-        yield "\n  ".join([f"{title}:", *shown, *more])
+        yield "\n  ".join([f"{title}:", *(line + bars.get(line, "") for line in shown), *more])
     yield from filter(None, [_how_to_accept(changes)])
 
 
@@ -88,10 +96,22 @@ def _how_to_accept(changes: Changes) -> str | None:
     return f"If all this is intended, add --accept={last.started.isoformat()} from now on."
 
 
+def _sparkline(trend: Trend) -> str:
+    """The last bar is the last night alone. Each of the others may stand for several."""
+    logs = [math.log(ms) for ms in trend.ms if ms]
+    if len(logs) < 3:
+        return ""
+    bars = min(len(logs), SPARKLINE_WIDTH) - 1
+    edges = [(len(logs) - 1) * index // bars for index in range(bars + 1)]
+    logs = [*(median(logs[start:end]) for start, end in pairwise(edges)), logs[-1]]
+    low, span = min(logs), max(max(logs) - min(logs), FLAT)
+    return " " + "".join(_BARS[round((x - low) / span * (len(_BARS) - 1))] for x in logs)
+
+
 def _plot(trend: Trend, xs: list[float]) -> dict[str, object]:
     times = {x: ms for x, ms in zip(xs, trend.ms, strict=True) if ms}
     low, high = min(times.values()), max(times.values())
-    margin = max(0.0, 0.2 * low - (high - low)) / 2  # Noise stays flat.
+    margin = max(0.0, FLAT * low - (high - low)) / 2
     low, high = low - margin, high + margin
     points = [(x, round(TOP + HEIGHT * (high - ms) / (high - low), 1)) for x, ms in times.items()]
     return {"trend": trend, "low": low, "high": high, "points": points}

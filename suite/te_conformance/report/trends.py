@@ -15,8 +15,6 @@ from te_conformance.timing import series, verdict
 Series = Mapping[int, Timing]
 """By the night's index."""
 
-SPARKLINE_WIDTH = 30
-_BARS = "▁▂▃▄▅▆▇█"
 _ODD_NIGHTS = "kernels vary as much as whole steps do in these reports, so they are judged as steps"
 
 
@@ -94,7 +92,7 @@ def _time(key: str, runs: Series, noise: verdict.Noise, nights: Sequence[Night])
             text += f"{', gradually' * shift.gradual} since {names[shift.since]}"
             return Finding(
                 kind="slower" if sign > 0 else "faster",
-                text=f"{text} ({before:.4g} -> {after:.4g} ms){_sparkline(runs)}",
+                text=f"{text} ({before:.4g} -> {after:.4g} ms)",
                 regression=sign > 0,
                 subject=key,
                 since=names[shift.since],
@@ -112,7 +110,7 @@ def _recent_ms(runs: Series) -> float:
 
 
 def _steady(runs: Series) -> str:
-    return f"steady at {_recent_ms(runs):.4g} ms{_sparkline(runs)}"
+    return f"steady at {_recent_ms(runs):.4g} ms"
 
 
 def _memory(key: str, runs: Series, nights: Sequence[Night]) -> Finding | None:
@@ -131,14 +129,3 @@ def _memory(key: str, runs: Series, nights: Sequence[Night]) -> Finding | None:
         since=since,
         ratio=now.peak_bytes / least if least else None,
     )
-
-
-def _sparkline(runs: Series) -> str:
-    """The last bar is the last night alone. Each of the others may stand for several."""
-    *earlier, last = np.log([timing.ms for timing in runs.values()])
-    if len(earlier) < 2:
-        return ""
-    parts = np.array_split(np.array(earlier), min(len(earlier), SPARKLINE_WIDTH - 1))
-    logs = [*(median(part) for part in parts), last]
-    low, span = min(logs), max(max(logs) - min(logs), 0.2)  # Noise stays flat.
-    return " " + "".join(_BARS[round((x - low) / span * (len(_BARS) - 1))] for x in logs)

@@ -113,5 +113,8 @@ def _locate(logs: Logs, best: int, before: float, after: float) -> Shift:
     sides = np.where(logs[best:-1] > (before + after) / 2, 1, -1).cumsum()
     since = best + len(sides) - int(sides[::-1].argmin())
     jump = np.median(logs[since : since + 3]) - np.median(logs[max(best, since - 3) : since])
-    gradual = bool(jump < (after - before) / 2)
-    return Shift(before, after, best if gradual else since, gradual)
+    if jump >= (after - before) / 2:
+        return Shift(before, after, since, gradual=False)
+    # Wide windows find a drift best, but their medians fall short of its ends.
+    start, end = float(np.median(logs[best : best + 3])), float(np.median(logs[-3:]))
+    return Shift(min(before, start), max(after, end), best, gradual=True)
