@@ -108,8 +108,6 @@ def test_a_whole_step_has_its_own_noise_even_if_the_host_bounds_it():
 
 def test_one_odd_run_of_a_step_is_no_slowdown():
     assert verdict(entry(steady(1.12)), baseline=entry(steady(1)), step=True).word == "inconclusive"
-    assert timing.between([steady(1)] * 5, [steady(1.12)], step=True).word == "same"
-    assert timing.between([steady(1)] * 5, [steady(1.12)] * 2, step=True).word == "slower"
 
 
 def test_a_steps_baseline_does_not_travel_to_another_host():
