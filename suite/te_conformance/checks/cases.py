@@ -1,6 +1,8 @@
 """The modules, options and data that the numerics checks cover."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import pytest
 import torch
@@ -159,6 +161,7 @@ ATTENTION = [
     Case("grouped_queries", replace(_attention, kv_heads=2)),
     Case("long", Attention(4, 1, 128, window=1024), tokens=(2048, 1), full_only=True),
 ]
+BACKENDS = [pytest.param("flash", marks=pytest.mark.only_on("cuda")), "fused", "unfused"]
 
 # Dimensions that are multiples of 128 suit every block recipe.
 IN_WHOLE_BLOCKS = [
@@ -187,6 +190,14 @@ def cross(cases: list[Case], precisions: list[Precision]) -> list[object]:
             marks = [pytest.mark.full] * (not quick) + [pytest.mark.fp8] * (precision == BF16)
             crossed.append(pytest.param(case, precision, marks=marks))
     return crossed
+
+
+def named(cases: Mapping[str, object], *quick: str) -> list[Any]:
+    """Parameters with their names as ids. Only those in `quick` run at that level."""
+    return [
+        pytest.param(case, id=name, marks=[pytest.mark.full] * (name not in quick))
+        for name, case in cases.items()
+    ]
 
 
 def _fits_fp16(data: Data) -> bool:

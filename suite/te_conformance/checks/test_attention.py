@@ -59,4 +59,4 @@ def if_available(problem: Problem, target: Target, recipe: Recipe | None) -> Res
     try:
         return problem.run_after_warmup(target, recipe)
     except Unavailable as error:
-        pytest.skip(f"{'FP8 attention' if recipe else 'an attention case'}: {error}")
+        pytest.skip(f"this installation lacks {'FP8 attention' if recipe else error}")

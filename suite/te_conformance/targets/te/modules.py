@@ -1,6 +1,8 @@
 """TE's modules from their specs."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -36,17 +38,35 @@ def construct(spec: specs.ModuleSpec, **options: object) -> nn.Module:
         case specs.LayerNormMLP():
             return te.LayerNormMLP(spec.width, spec.ffn, activation=spec.activation, **options)
         case specs.TransformerLayer():
+            options = {"self_attn_mask_type": spec.mask, "attn_input_format": spec.layout} | options
             return te.TransformerLayer(
                 spec.width,
                 spec.ffn,
                 spec.heads,
                 activation=spec.activation,
-                self_attn_mask_type=spec.mask,
-                attn_input_format=spec.layout,
                 hidden_dropout=0.0,
                 attention_dropout=0.0,
                 **options,
             )
+
+
+@contextmanager
+def attention_backend(backend: str) -> Iterator[None]:
+    """Switches the other backends off, or none for `default`."""
+    te = import_module("transformer_engine.pytorch")
+    # TE keeps its choice of backend in the module that defines the class.
+    choice = import_module(te.DotProductAttention.__module__)._attention_backends
+    others = [name for name in _BACKENDS if backend not in (name, "default")]
+    choice["backend_selection_requires_update"] = True
+    try:
+        with mock.patch.dict(os.environ, {f"NVTE_{name.upper()}_ATTN": "0" for name in others}):
+            yield
+    except ValueError as error:
+        if "No dot product attention" not in str(error):
+            raise
+        raise Unavailable(f"{backend} attention for this case") from error
+    finally:
+        choice["backend_selection_requires_update"] = True
 
 
 class _Attention(nn.Module):
@@ -61,20 +81,9 @@ class _Attention(nn.Module):
             window_size=None if spec.window is None else (spec.window, 0),
             qkv_format=spec.layout,
         )
-        # TE keeps its choice of backend in the module that defines the class.
-        self.choice = import_module(te.DotProductAttention.__module__)._attention_backends
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         parts = x.split(list(self.spec.parts.values()), -1)
         qkv = (part.unflatten(-1, (-1, self.spec.channels)).contiguous() for part in parts)
-        others = [name for name in _BACKENDS if self.spec.backend not in (name, "default")]
-        self.choice["backend_selection_requires_update"] = True
-        try:
-            with mock.patch.dict(os.environ, {f"NVTE_{name.upper()}_ATTN": "0" for name in others}):
-                return self.core(*qkv, attention_mask=attention_mask)
-        except ValueError as error:
-            if "No dot product attention" not in str(error):
-                raise
-            raise Unavailable(f"TE's {self.spec.backend} attention backend refuses it") from error
-        finally:
-            self.choice["backend_selection_requires_update"] = True
+        with attention_backend(self.spec.backend):
+            return self.core(*qkv, attention_mask=attention_mask)
