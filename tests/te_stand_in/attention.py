@@ -14,7 +14,7 @@ from te_stand_in.architecture import CAPABILITY, RELEASE
 
 
 def _since(minor, names):
-    return names if RELEASE >= (2, minor) else ""
+    return names if RELEASE[1] >= minor else ""
 
 
 _MASKING = f"bias mask {_since(8, 'softmax')} window {_since(12, 'bottom_right')}"

@@ -14,7 +14,7 @@ _FP32_ROUNDING = 2.0**-24
 
 def judge_table(got: Tensor, table: Table) -> Measure:
     exact = rope.by_channel(rope.angles(table), table.interleaved)[:, None, None]
-    # The exponent's two roundings grow by ln(base). CUDA's pow errs by up to 8, and 8 cover the rest.
+    # The exponent's two roundings grow by ln(base). CUDA's pow errs by 8, and all else by under 8.
     roundings = 2 * math.log(table.rotary_base) + 16
     why = "the table is computed in FP32; in 16 bits, distant positions get the same angle"
     return _bounded("angles", got, exact, exact * roundings * _FP32_ROUNDING, why)

@@ -14,7 +14,7 @@ from te_conformance.spec.attention import Call, Core, Rotation
 
 
 @dataclass(frozen=True)
-class Attending:
+class AttentionFormula:
     core: Core
     call: Call
     hidden: Tensor | None = None
@@ -58,10 +58,14 @@ class Attending:
 
 
 def layer(
-    formulas: Formulas, spec: TransformerLayer, attending: Attending, rotation: Rotation, x: Tensor
+    formulas: Formulas,
+    spec: TransformerLayer,
+    attend: AttentionFormula,
+    rotation: Rotation,
+    x: Tensor,
 ) -> Tensor:
     """A TransformerLayer with grouped queries and rotary positions. `x` is [token, width]."""
-    name, core, store = "self_attention.layernorm_qkv.", attending.core, formulas.arithmetic.store
+    name, core, store = "self_attention.layernorm_qkv.", attend.core, formulas.arithmetic.store
     normed = formulas.norm(spec, name + "layer_norm_", x)
     heads = formulas.linear(name, normed, ("query_", "key_", "value_")).unflatten(
         -1, (-1, core.channels)
@@ -69,6 +73,6 @@ def layer(
     query, key, value = heads.split([core.heads, core.kv_heads, core.kv_heads], 1)
     by = rope.angles(rotation.table)[rope.positions(rotation)]
     query, key = (store(rope.rotate(store(t), by, False)) for t in (query, key))
-    context = attending(formulas.arithmetic, query, key, value).flatten(1)
+    context = attend(formulas.arithmetic, query, key, value).flatten(1)
     x = store(x + formulas.linear("self_attention.proj.", context))
     return store(x + formulas.mlp(spec.mlp, "layernorm_mlp.", x))

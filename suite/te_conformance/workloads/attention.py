@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.modules import judge_module
 from te_conformance.reference.arithmetic import Exact, Ideal
-from te_conformance.reference.attention import Attending
+from te_conformance.reference.attention import AttentionFormula
 from te_conformance.spec import Attention, Precision
 from te_conformance.spec.attention import Batch, Call, Core
 from te_conformance.targets.base import Parts
@@ -22,7 +22,7 @@ from te_conformance.workloads.rope import cumulative
 class Step:
     """One forward and backward pass. Tensors are [token, head, channel], padding included."""
 
-    attending: Attending
+    formula: AttentionFormula
     precision: Precision
     inputs: dict[str, Tensor]
     dy: Tensor
@@ -46,11 +46,11 @@ class Step:
         if call.mask == "arbitrary":
             shape = (max(call.queries.lengths), max(call.keys.lengths))
             hidden = (torch.rand(shape, generator=generator) < 0.5).fill_diagonal_(False)
-        return cls(Attending(core, call, hidden), precision, inputs, dy)
+        return cls(AttentionFormula(core, call, hidden), precision, inputs, dy)
 
     def leaves(self, device: torch.device) -> list[Tensor]:
         """Query, key and value in the call's layout."""
-        call = self.attending.call
+        call = self.formula.call
         return [
             x.unflatten(0, batch.shape).to(device, copy=True).requires_grad_()
             for x, batch in zip(
@@ -59,7 +59,7 @@ class Step:
         ]
 
     def forward(self, module: nn.Module, leaves: Sequence[Tensor], **options: object) -> Tensor:
-        call, hidden, device = self.attending.call, self.attending.hidden, leaves[0].device
+        call, hidden, device = self.formula.call, self.formula.hidden, leaves[0].device
         if hidden is not None:
             options["attention_mask"] = hidden[None, None].to(device)
         if call.alibi:
@@ -72,23 +72,23 @@ class Step:
         return module(*qkv, **lengths_of(call, device, cross), **options)
 
     def backward(self, y: Tensor, leaves: Sequence[Tensor]) -> Results:
-        y.backward(self.dy.to(y.device).view(*self.attending.call.queries.shape, -1))
+        y.backward(self.dy.to(y.device).view(*self.formula.call.queries.shape, -1))
         return self._results(y, leaves)
 
     def solve(self, arithmetic: Exact) -> Results:
         leaves = [x.double().requires_grad_() for x in self.inputs.values()]
-        y = self.attending(arithmetic, *map(arithmetic.store, leaves))
+        y = self.formula(arithmetic, *map(arithmetic.store, leaves))
         y.backward(self.dy.double())
         return self._results(y, leaves)
 
     def judge(self, got: Results) -> list[Measure]:
-        core, precision = self.attending.core, self.precision
+        core, precision = self.formula.core, self.precision
         spec = Attention(core.heads, core.kv_heads, core.channels)
         return judge_module(spec, precision, got, self.solve(Exact()), self.solve(Ideal(precision)))
 
     def _results(self, y: Tensor, leaves: Sequence[Tensor]) -> Results:
         """Without the padding, where results depend on the backend."""
-        call, results = self.attending.call, {"output": y}
+        call, results = self.formula.call, {"output": y}
         for name, leaf in zip(self.inputs, leaves, strict=True):
             if leaf.grad is None:
                 raise AssertionError(f"{name} got no gradient")

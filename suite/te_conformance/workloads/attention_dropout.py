@@ -42,7 +42,7 @@ def compare(
     measures = judge_dropped(~kept, visible.expand_as(kept), core.attention_dropout)
     with_padding = torch.zeros(step.dy.shape, dtype=torch.bool)
     with_padding[is_token(call.queries)] = kept[0]
-    measures += replace(step, attending=replace(step.attending, kept=with_padding)).judge(runs[0])
+    measures += replace(step, formula=replace(step.formula, kept=with_padding)).judge(runs[0])
     module.eval()
     with torch.no_grad():
         y = step.forward(module, step.leaves(target.device)).cpu().flatten(0, -2)
@@ -82,7 +82,7 @@ def train(
     """Steps through layers of attention and hidden dropout, with microbatches in flight."""
     tracker = None if tracker_seed is None else Tracker(target.device, tracker_seed)
     tracking = {"get_rng_state_tracker": lambda: tracker} if tracker else {}
-    module = build(target, step.attending.core, step.attending.call, **tracking)
+    module = build(target, step.formula.core, step.formula.call, **tracking)
     # TE would register the tracker's states with every later CUDA graph.
     target.part("set_all_rng_states")({})
     torch.manual_seed(seed)

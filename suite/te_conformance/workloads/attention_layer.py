@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from te_conformance.reference.arithmetic import Exact
 from te_conformance.reference.modules import Formulas
 from te_conformance.spec import Precision, TransformerLayer
 from te_conformance.spec.attention import Call, Core, Rotation, Table
-from te_conformance.targets.base import Parts, Unavailable
+from te_conformance.targets.base import Parts, TeOptions, Unavailable
 from te_conformance.workloads import problems
 from te_conformance.workloads.attention import is_token, lengths_of
 from te_conformance.workloads.problems import Data, Problem, Results
@@ -30,8 +31,8 @@ class _Layer(Problem):
         given = {"input": self.x} | self.weights
         formulas = Formulas({n: t.double().requires_grad_() for n, t in given.items()}, arithmetic)
         x, rotation = formulas.weights["input"], Rotation(self.call.queries, _TABLE)
-        attending = attention.Attending(_CORE, self.call)
-        y = attention.layer(formulas, _LLAMA, attending, rotation, x.flatten(0, -2))
+        formula = attention.AttentionFormula(_CORE, self.call)
+        y = attention.layer(formulas, _LLAMA, formula, rotation, x.flatten(0, -2))
         return formulas, y.view(x.shape)
 
     def without_padding(self, results: Results) -> Results:
@@ -54,7 +55,7 @@ def compare(
     }
     dy = drawn.dy * is_token(batch).view(*batch.shape, 1)
     problem = _Layer(_LLAMA, weights, drawn.x, dy, call=call)
-    module = target.build(  # type: ignore[call-arg]
+    module = cast(TeOptions, target).build(
         _LLAMA,
         weights,
         num_gqa_groups=_CORE.kv_heads,

@@ -54,12 +54,13 @@ def construct(spec: specs.ModuleSpec, **options: object) -> nn.Module:
 def attention_backend(backend: str) -> Iterator[None]:
     """Switches the other backends off, or none for `default`."""
     te = import_module("transformer_engine.pytorch")
-    # TE keeps its choice of backend in the module that defines the class.
-    choice = import_module(te.DotProductAttention.__module__)._attention_backends
-    others = [name for name in _BACKENDS if backend not in (name, "default")]
+    # TE keeps its choice of backend, and ALiBi's slopes, in the module that defines the class.
+    home = import_module(te.DotProductAttention.__module__)
+    choice = home._attention_backends
+    off = {f"NVTE_{n.upper()}_ATTN": "0" for n in _BACKENDS if backend not in (n, "default")}
     choice["backend_selection_requires_update"] = True
     try:
-        with mock.patch.dict(os.environ, {f"NVTE_{name.upper()}_ATTN": "0" for name in others}):
+        with mock.patch.dict(os.environ, off), mock.patch.dict(home._alibi_cache):
             yield
     except ValueError as error:
         if "No dot product attention" not in str(error):
