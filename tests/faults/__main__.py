@@ -11,7 +11,10 @@ from faults.running import run_checks
 
 # One of each kind that the suite's own tests do not plant.
 QUICK = ["ties_round_away", "history_loses_an_entry", "gradient_history_not_loaded", "ragged_edge"]
-ONLY_AT_FULL = {"test_a_huge_cast_reaches_its_last_element"}
+ONLY_AT_FULL = {
+    "test_a_huge_cast_reaches_its_last_element",
+    "test_rope_reaches_the_end_of_a_long_context",
+}
 
 
 def main():

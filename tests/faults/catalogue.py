@@ -2,6 +2,7 @@
 
 from faults import (  # noqa: F401
     aimed,
+    in_attention,
     in_block_kernels,
     in_kernels,
     in_options,

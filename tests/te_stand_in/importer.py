@@ -28,6 +28,8 @@ _CALLED_BACK = {
     "__torch_dispatch__": "devices",
     "get_random_sign_mask_for_rht": "devices_in_kernel",
     "get_rht_matrix": "devices_in_kernel",
+    "_convert_thd_to_bshd_op": "devices_in_kernel",
+    "_convert_bshd_to_thd_op": "devices_in_kernel",
 }
 # Without a card: Hopper's memory layouts, with Blackwell's recipes.
 _EVERY_RECIPE = {"check_mxfp8_support": "(True, '')", "check_nvfp4_support": "(True, '')"}

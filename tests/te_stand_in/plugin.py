@@ -11,7 +11,6 @@ from te_stand_in import extension, importer
 
 os.environ.update(
     NVTE_PROJECT_BUILDING="1",  # TE's own switch for not loading its core library.
-    NVTE_FUSED_ATTN="0",
     NVTE_FLASH_ATTN="0",
     NVTE_UnfusedDPA_Emulate_FP8="1",
 )

@@ -6,11 +6,12 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
+from te_conformance.judge.attention import levelled
 from te_conformance.judge.gemm import Product, judge_gemm, shrinkage, split_k_noise
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.statistically import judge_tensor
 from te_conformance.reference.arithmetic import TF32_MANTISSA_BITS
-from te_conformance.spec import OPERANDS, Attending, ModuleSpec, Precision
+from te_conformance.spec import OPERANDS, Attending, Attention, ModuleSpec, Precision
 
 Results = Mapping[str, Tensor]
 
@@ -20,6 +21,8 @@ def judge_module(
 ) -> list[Measure]:
     drift, quantized = _drift(spec, precision), precision.recipe is not None
     split = 0.0 if quantized else _split_k_noise(spec, precision, ideal["output"])
+    if isinstance(spec, Attention):
+        got, exact, ideal = (levelled(results, exact) for results in (got, exact, ideal))
     measures = []
     for name in exact:
         kinked = _behind_a_kink(spec, name)

@@ -177,6 +177,9 @@ class Parts(Configurable, Protocol):
     def part(self, name: str, *arguments: str) -> Any:
         """A public function or class. `Unavailable` if it, or one of its `arguments`, is absent."""
 
+    def attention_backend(self, backend: str) -> AbstractContextManager[object]:
+        """Attention runs on this backend only. `Unavailable` if that refuses a call."""
+
 
 class Calibration(Target, Protocol):
     def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:

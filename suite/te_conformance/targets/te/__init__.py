@@ -29,7 +29,7 @@ from te_conformance.targets.base import (
 )
 from te_conformance.targets.te import blocks, meta, parts, uses
 from te_conformance.targets.te.configured import ConfiguredModule
-from te_conformance.targets.te.modules import construct
+from te_conformance.targets.te.modules import attention_backend, construct
 from te_conformance.targets.te.operations import Operations
 
 _RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling"} | {
@@ -181,6 +181,9 @@ class TeTarget:
 
     def part(self, name: str, *arguments: str) -> Any:
         return parts.find(name, *arguments)
+
+    def attention_backend(self, backend: str) -> AbstractContextManager[object]:
+        return attention_backend(backend)
 
     def is_refusal(self, error: Exception) -> bool:
         return uses.is_refusal(error)
