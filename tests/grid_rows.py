@@ -39,6 +39,7 @@ WITH_EVERY_USE = [
     "GroupedLinear-block_scaling-cast_master_weights_to_fp8",
     "LayerNormMLP-bf16-FusedAdam",
     "LayerNormLinear-current-quantized_model_init+FusedAdam",
+    "MultiheadAttention-current-num_gqa_groups:2+rotary_pos_emb+qkv_format:thd",
     "GroupedLinear-block_scaling-moe_permute",
     "Linear-current-parallel_cross_entropy",
 ]

@@ -16,11 +16,7 @@ from te_stand_in.tensors import DTYPE_IDS
 NAME = "transformer_engine_torch"
 _PARTS = (
     *("activations", "casts", "dropout", "gemm", "layouts", "multi_tensor", "norms"),
-<<<<<<< ours
-    *("optimizers", "permutation", "rope", "router", "shards", "softmax"),
-=======
-    *("attention", "optimizers", "rope", "shards", "softmax"),
->>>>>>> theirs
+    *("attention", "optimizers", "permutation", "rope", "router", "shards", "softmax"),
 )
 
 # TE indexes its scales with these.

@@ -348,6 +348,7 @@ EXTRAS = [
     _arg("glu_interleave_size", 32, "result", _SEQUENTIAL),
     Option("tokens:2048", "result"),  # TE offloads only tensors of 256K elements or more.
     # The rest of a training step. `gates` and `labels` repeat over the tokens.
+    _arg("qkv_format", "thd", "result", _ATTENTION),
     Option("moe_permute", "result", _GROUPED, call={"gates": _GATES}),
     Option("parallel_cross_entropy", "result", LINEARS, call=_LOSS),
     Option("FusedAdam", "nothing", GEMMS),
@@ -421,6 +422,10 @@ NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     "the weights are written in one way": [
         ("FusedAdam", "cast_master_weights_to_fp8|*:raw_update"),
         ("cast_master_weights_to_fp8", "*:raw_update|*:on_resume"),
+    ],
+    "packing decides the layout and the mask, and reads its lengths on the host": [
+        ("qkv_format:thd", f"qkv_format:bshd|attn_mask_type:*|cu_seqlens|{_CROSS}|{_GRAPHS}"),
+        ("qkv_format:thd", "return_layernorm_output|bottom_right_diagonal|*_scale_bias"),
     ],
     "the routing decides the size of each group": [
         ("moe_permute", f"idle_expert|empty_input|out|{_GRAPHS}")

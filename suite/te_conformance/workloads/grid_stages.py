@@ -1,4 +1,4 @@
-"""What trainers put around a module of the grid: routing to experts, the loss and the update."""
+"""What trainers put around a module of the grid: packing, routing, the loss and the update."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +12,31 @@ from te_conformance.targets.base import Parts, Slots
 class Stage(nn.Module):
     def __init__(self, target: Parts, inner: Any) -> None:
         super().__init__()
-        self.part, self.inner = lambda *names: target.part(*names), inner
+        self.inner = inner
+        # `deepcopy` passes functions on, and would copy the target of a bound method.
+        self.part = lambda name: target.part(name)
+        self.backend = lambda name: target.attention_backend(name)
 
     def slots(self) -> Slots:
         return self.inner.slots()
 
     def backward_dw(self) -> None:
         self.inner.backward_dw()
+
+
+class Packed(Stage):
+    """Puts the batch's sequences end to end."""
+
+    def forward(self, x: Tensor, **arguments: Any) -> list[Tensor]:
+        length, batch, _ = x.shape
+        ends = torch.arange(batch + 1, dtype=torch.int32, device=x.device) * length
+        arguments |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_kv"], ends)
+        arguments |= dict.fromkeys(["max_seqlen_q", "max_seqlen_kv"], length)
+        with self.backend("unfused"):
+            (y,) = self.inner(
+                x.transpose(0, 1).flatten(0, 1), attn_mask_type="padding_causal", **arguments
+            )
+        return [y.view(batch, length, -1).transpose(0, 1)]
 
 
 class Routed(Stage):
@@ -49,7 +67,7 @@ class WithLoss(Stage):
         return [(y + losses.view(*y.shape[:-1], 1) / y.shape[-1] ** 0.5).to(y.dtype)]
 
 
-STAGES = {"moe_permute": Routed, "parallel_cross_entropy": WithLoss}
+STAGES = {"qkv_format:thd": Packed, "moe_permute": Routed, "parallel_cross_entropy": WithLoss}
 
 
 def write_with_adam(target: Parts, parameter: Tensor, values: Tensor) -> None:
