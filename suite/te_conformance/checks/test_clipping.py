@@ -33,7 +33,9 @@ FACTOR = fp32(0.3)
 lists = pytest.mark.parametrize(
     "sizes", ["ragged", "many", *(pytest.param(name, marks=FULL) for name in list(SIZES)[2:])]
 )
-dtypes = pytest.mark.parametrize("precision", [FP32, BF16, pytest.param(FP16, marks=FULL)])
+dtypes = pytest.mark.parametrize(
+    "precision", [FP32, *(pytest.param(precision, marks=FULL) for precision in (BF16, FP16))]
+)
 
 
 def draw(sizes: list[int], precision: Precision, seed: int) -> list[Tensor]:

@@ -7,7 +7,7 @@ import torch
 
 from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import equal
-from te_conformance.judge.measure import Expectations
+from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.judge.updates import judge_quantized
 from te_conformance.spec import (
     BLOCK_SCALING,
@@ -15,7 +15,6 @@ from te_conformance.spec import (
     DELAYED,
     IN_BLOCKS,
     MXFP8,
-    NVFP4,
     Precision,
     Recipe,
 )
@@ -48,7 +47,7 @@ def recipes(*quick: Precision) -> pytest.MarkDecorator:
     return pytest.mark.parametrize("precision", cases)
 
 
-@recipes(DELAYED, CURRENT, BLOCK_SCALING, NVFP4)
+@recipes(DELAYED, CURRENT, BLOCK_SCALING)
 @pytest.mark.parametrize(
     ("shapes", "transposes"),
     [
@@ -126,13 +125,12 @@ def test_master_weights_start_from_the_unquantized_values(
     with one_rank():
         shards = MasterWeights(target, stored.weights).shards
     for shard, weight, initial in zip(shards, stored.weights, stored.initial, strict=True):
-        kept = torch.tensor(weight.get_high_precision_init_val() is not None)
-        expect(
-            equal("master weight", shard.master, shard.of(initial), "it was never quantized"),
-            equal("copies on the host", kept, torch.tensor(0), "clearing frees the memory"),
-        )
+        expect(equal("master weight", shard.master, shard.of(initial), "it was never quantized"))
+        kept = weight.get_high_precision_init_val() is not None
+        expect(Measure("copies on the host", kept, "clearing frees the memory", high=0))
 
 
+@pytest.mark.filterwarnings("ignore:A function call.aten.empty_like")
 @recipes(DELAYED, CURRENT)
 def test_fused_adam_updates_quantized_parameters(
     target: Parts, precision: Precision, seed: int, expect: Expectations

@@ -206,12 +206,12 @@ def test_a_captured_step_follows_the_count_and_the_learning_rate(
 
 @pytest.mark.filterwarnings("ignore:GradScaler is going to stop passing itself")
 @each(PLAIN, CAPTURABLE[0], quick=(CAPTURABLE[0],))
-@pytest.mark.parametrize("overflows", [1, pytest.param(0, marks=pytest.mark.full)])
+@pytest.mark.parametrize("when", ["second", pytest.param("first", marks=pytest.mark.full)])
 def test_a_step_that_overflows_is_not_taken_or_counted(
-    target: Parts, setup: Setup, overflows: int, seed: int, expect: Expectations
+    target: Parts, setup: Setup, when: str, seed: int, expect: Expectations
 ) -> None:
     run = Updates.of(target, setup, SMALL, seed)
     run.scale_loss()
-    for step in range(4):
-        run.step(overflow=step == overflows)
+    for step in ("first", "second", "third", "fourth"):
+        run.step(overflow=step == when)
     expect(*run.measures)

@@ -8,12 +8,13 @@ from torch import Tensor
 from te_conformance.judge.block_casts import FP32_ROUNDINGS
 from te_conformance.judge.measure import Measure
 from te_conformance.reference import blocks, scaling
-from te_conformance.reference.formats import E2M1, E4M3, FORMATS
+from te_conformance.reference.formats import E2M1, E4M3, FORMATS, Fp8Format
 from te_conformance.reference.optimizers import Sum
 from te_conformance.spec import Recipe
 
 FP32_ROUNDING = 2.0**-24
-# The longest path through Adam's formula has 13 operations. Fused multiply-adds only shorten it.
+# A moment takes up to 7 operations, and SGD's weight 9. TE compiles Adam with fast math, whose
+# quotients, roots and powers err by more: `reference.optimizers.adam` sizes its direction for that.
 ROUNDINGS_IN_A_STEP = 16
 # A thread adds 32 squares, two trees add 20 more levels, and each further launch one. The root
 # halves the error, so this holds up to 200 launches, or 4e9 elements.
@@ -57,7 +58,8 @@ def judge_quantized(
         cast = blocks.quantize(master, recipe, "weight")
         wanted = cast.elements * cast.scales
         if recipe.scaling == "nvfp4":
-            tied = _nvfp4_ties(master.double(), cast.scaled)
+            needed = blocks.block_amax(master.double(), 16, 16) / scaling.amax(master) * E4M3.max
+            tied = _ties(needed, E4M3) | _ties(cast.scaled, E2M1)
     else:
         format = FORMATS[recipe.format_of("weight")]
         scale = scale or scaling.scale_for(scaling.amax(master), format)
@@ -72,9 +74,6 @@ def judge_quantized(
     return Measure(f"{name}, wrong elements", int(wrong.sum()), why, high=0, where=at)
 
 
-def _nvfp4_ties(x: Tensor, scaled: Tensor) -> Tensor:
-    """Where the order of FP32 operations decides how an element, or its block's scale, rounds."""
-    needed = blocks.block_amax(x, 16, 16) / x.abs().max() * E4M3.max
-    low, high = 1 - FP32_ROUNDINGS, 1 + FP32_ROUNDINGS
-    in_scale = E4M3.round(needed * low) != E4M3.round(needed * high)
-    return in_scale | (E2M1.round(scaled * low) != E2M1.round(scaled * high))
+def _ties(x: Tensor, format: Fp8Format) -> Tensor:
+    """Where the order of FP32 operations, which differs between releases, decides the rounding."""
+    return format.round(x * (1 - FP32_ROUNDINGS)) != format.round(x * (1 + FP32_ROUNDINGS))

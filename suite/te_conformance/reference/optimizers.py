@@ -38,8 +38,8 @@ def adam(state: State, gradient: Tensor, settings: Mapping[str, Any], count: int
     corrected = settings.get("bias_correction", True)
     seen1, seen2 = (1 - beta**count if corrected else 1 for beta in (beta1, beta2))
     direction = first.times(1 / seen1 / ((second.value / seen2).sqrt() + settings["eps"]))
-    # Terms also cancel under the root, and in 1 - beta ** count.
-    cancelled = (second.size / second.value).nan_to_num(1) + (1 / (1 - beta1) + 1 / (1 - beta2)) / 4
+    # Terms also cancel under the root, and in 1 - beta ** count. A fast power errs by 7 roundings.
+    cancelled = (second.size / second.value).nan_to_num(1) + (1 / (1 - beta1) + 1 / (1 - beta2)) / 2
     direction = Sum(direction.value, direction.size * cancelled)
     step = Sum.of(direction, decay) if decoupled else direction
     new = Sum.of(weight, step.times(-settings["lr"]))

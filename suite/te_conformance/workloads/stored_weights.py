@@ -66,11 +66,13 @@ class StoredWeights:
         )
 
     def _read(self, module: Any) -> dict[str, Tensor]:
-        """Every recipe casts an identity matrix exactly, so a product with it is the weight."""
+        """Every recipe casts a diagonal matrix exactly, so a product with it shows the weight."""
+        # With this amax NVFP4's scales are exact, and stochastic rounding has nothing to decide.
+        diagonal = 448 * 6 / 1024 if self.recipe.scaling == "nvfp4" else 1
         height, width = module.weight.shape
         stored, tokens = module.weight.detach().float(), max(height, width)
         x, dy = (
-            torch.eye(tokens, size, dtype=self.dtype, device=self.target.device)
+            torch.eye(tokens, size, dtype=self.dtype, device=self.target.device) * diagonal
             for size in (width, height)
         )
         with self.target.autocast(self.recipe):
@@ -79,6 +81,6 @@ class StoredWeights:
         assert x.grad is not None
         return {
             "stored weight": stored.cpu(),
-            "weight in the forward pass": y.detach().cpu()[:width].T,
-            "weight in the backward pass": x.grad.cpu()[:height].T,
+            "weight in the forward pass": y.detach().cpu().double()[:width].T / diagonal,
+            "weight in the backward pass": x.grad.cpu().double()[:height].T / diagonal,
         }
