@@ -22,7 +22,7 @@ class Sum(NamedTuple):
         return Sum(sum(values[1:], values[0]), sum(sizes[1:], sizes[0]))
 
     def times(self, factor: float | Tensor) -> "Sum":
-        return Sum(self.value * factor, self.size * abs(factor))
+        return Sum(self.value * factor, (self.size * factor).abs())
 
 
 def adam(state: State, gradient: Tensor, settings: Mapping[str, Any], count: int) -> dict[str, Sum]:
