@@ -22,7 +22,7 @@ class Sum(NamedTuple):
         return Sum(sum(values[1:], values[0]), sum(sizes[1:], sizes[0]))
 
     def times(self, factor: float | Tensor) -> "Sum":
-        return Sum(self.value * factor, self.size * abs(factor))
+        return Sum(self.value * factor, (self.size * factor).abs())
 
 
 def adam(state: State, gradient: Tensor, settings: Mapping[str, Any], count: int) -> dict[str, Sum]:
@@ -38,8 +38,8 @@ def adam(state: State, gradient: Tensor, settings: Mapping[str, Any], count: int
     corrected = settings.get("bias_correction", True)
     seen1, seen2 = (1 - beta**count if corrected else 1 for beta in (beta1, beta2))
     direction = first.times(1 / seen1 / ((second.value / seen2).sqrt() + settings["eps"]))
-    # Terms also cancel under the root, and in 1 - beta ** count.
-    cancelled = (second.size / second.value).nan_to_num(1) + (1 / (1 - beta1) + 1 / (1 - beta2)) / 4
+    # Terms also cancel under the root, and in 1 - beta ** count. A fast power errs by 7 roundings.
+    cancelled = (second.size / second.value).nan_to_num(1) + (1 / (1 - beta1) + 1 / (1 - beta2)) / 2
     direction = Sum(direction.value, direction.size * cancelled)
     step = Sum.of(direction, decay) if decoupled else direction
     new = Sum.of(weight, step.times(-settings["lr"]))
