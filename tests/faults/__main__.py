@@ -14,6 +14,7 @@ QUICK = ["ties_round_away", "history_loses_an_entry", "gradient_history_not_load
 ONLY_AT_FULL = {
     "test_a_huge_cast_reaches_its_last_element",
     "test_rope_reaches_the_end_of_a_long_context",
+    "test_a_huge_parameter_is_clipped_and_updated_to_its_end",
 }
 
 

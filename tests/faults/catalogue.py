@@ -9,6 +9,7 @@ from faults import (  # noqa: F401
     in_scaled_mm,
     in_te_python,
     in_torch_target,
+    in_update,
 )
 from faults.fault import CATALOGUE
 

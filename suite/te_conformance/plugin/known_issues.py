@@ -35,10 +35,11 @@ def pytest_configure(config: pytest.Config) -> None:
     context = config.stash[CONTEXT]
     te = context.machine.te.version if "te" in context.targets else None
     gpu = context.machine.gpu
+    imitated = "9.0" if context.machine.te.simulated else None  # The stand-in's, without a card.
     versions = {
         "te": te,
         "torch": context.machine.torch,
-        "capability": dotted(gpu.capability) if gpu else None,
+        "capability": dotted(gpu.capability) if gpu else imitated,
     }
     try:
         found = [

@@ -146,8 +146,8 @@ class Configurable(Recompute, Protocol):
     def repeatable(self, switches: Mapping[str, str]) -> AbstractContextManager[object]:
         """Sets these switches, and avoids kernels whose bits can differ between equal calls."""
 
-    def storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:
-        """Modules built inside keep their matrices quantized."""
+    def storing(self, recipe: Recipe | None, **options: bool) -> AbstractContextManager[object]:
+        """Modules built inside keep their matrices quantized. `options` go to TE."""
 
     def overwrite_bytes(self, parameter: Tensor, values: Tensor) -> None:
         """Replaces an FP8 parameter's storage, as a distributed optimizer's all-gather does."""

@@ -25,6 +25,7 @@ from te_conformance.targets.base import Configurable
 from te_conformance.workloads.grid_blocks import HEADS, OUT, WIDTH, Block, gaussian, tokens_of
 from te_conformance.workloads.grid_model import fill, gradient_of, new_block
 from te_conformance.workloads.grid_sized import SampledTraining, split_k_slack
+from te_conformance.workloads.master_weights import one_rank
 from te_conformance.workloads.grid_training import Trace, Training, amp
 
 # The statistics of rounding noise say little about fewer elements.
@@ -37,23 +38,12 @@ def judge_row(target: Configurable, row: Row, seed: int) -> list[Measure]:
     training = SampledTraining if sized else Training
     with (
         target.repeatable(row.merged("switches")),
-        _one_rank() if row.has("tp_group") else nullcontext(),
+        one_rank() if row.has("tp_group") else nullcontext(),
     ):
         got = training(target, row, seed).run()
         wanted = training(target, row.plain, seed, accumulate=False).run()
         tied = [] if sized else _against_the_reference(target, row.plain, seed)
     return [*tied, *_against_the_plain_run(row, got, wanted), *got.invariants]
-
-
-@contextmanager
-def _one_rank() -> Iterator[None]:
-    """Trainers pass their process group also when it has one rank, and nothing is sent then."""
-    store = dist.HashStore()  # type: ignore[attr-defined]
-    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
 
 
 def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Measure]:

@@ -237,11 +237,11 @@ class TeTarget:
             }
         return kind(fp8_format=self.te_recipes.Format[recipe.format], **options)
 
-    def storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:
+    def storing(self, recipe: Recipe | None, **options: bool) -> AbstractContextManager[object]:
         if recipe is None:
             return nullcontext()
-        model_init = getattr(self.te, "quantized_model_init", None) or self.te.fp8_model_init
-        return model_init(recipe=self._recipe(recipe))
+        name = "quantized_model_init" if self.version >= (2, 9) else "fp8_model_init"
+        return parts.find(name, *options)(recipe=self._recipe(recipe), **options)
 
     def _quantizer(self, format: Format, scale: Tensor | None) -> Any:
         tensors = import_module("transformer_engine.pytorch.tensor.float8_tensor")
