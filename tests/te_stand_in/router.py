@@ -69,7 +69,7 @@ def _in_best_groups(scores, topk, groups, group_topk):
 
 
 def _only_byte_maps(*options):
-    if any(option is not None and option is not False and option != 0 for option in options):
+    if any(torch.is_tensor(option) or option for option in options):
         raise NotImplementedError("the stand-in has no other routing map than one of bytes")
 
 
@@ -130,9 +130,7 @@ def scores_backward(intermediate_output, grad_scores, topk, score_function, grad
     return overwrite(grad_logits, _activated_backward(dy, x, score_function))
 
 
-def loss_forward(probs, tokens_per_expert, total_num_tokens, num_experts, topk, coeff, **sizes):
-    if RELEASE == (2, 16) and sizes["num_cols"] != num_experts:
-        raise RuntimeError("Number of experts must be equal to number of input columns")
+def loss_forward(probs, tokens_per_expert, total_num_tokens, num_experts, topk, coeff, **_):
     weight = torch.tensor([num_experts * coeff / topk / int(total_num_tokens) ** 2])
     total = (dense(probs).float().sum(0) * dense(tokens_per_expert).float()).sum()
     return (total * weight[0]).to(probs.dtype), weight

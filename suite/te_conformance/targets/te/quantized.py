@@ -1,0 +1,29 @@
+"""Tokens in TE's own FP8 tensors, as a trainer casts them before it permutes them."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_conformance.spec import Recipe
+from te_conformance.targets.base import Unavailable
+
+_TE = "transformer_engine.pytorch"
+
+
+def rowwise(x: Tensor, recipe: Recipe) -> Any:
+    def kind(file: str, name: str) -> Any:
+        return getattr(import_module(f"{_TE}.tensor.{file}_tensor"), name)
+
+    # Before 2.3, TE would hand its kernel the null pointer of such a tensor.
+    if recipe.blocks and not hasattr(import_module(f"{_TE}.permutation"), "MXFP8Tensor"):
+        raise Unavailable("a permutation of tokens with block scales")
+    e4m3 = import_module("transformer_engine_torch").DType.kFloat8E4M3
+    usage = {"fp8_dtype": e4m3, "rowwise": True, "columnwise": False}
+    if recipe.scaling == "mxfp8":
+        return kind("mxfp8", "MXFP8Quantizer")(**usage)(x)
+    if recipe.scaling == "block_scaling":
+        return kind("float8_blockwise", "Float8BlockQuantizer")(block_scaling_dim=1, **usage)(x)
+    scale, amax = torch.full((1,), 3.0, device=x.device), torch.zeros(1, device=x.device)
+    return kind("float8", "Float8Quantizer")(scale, amax, **usage)(x)
