@@ -67,6 +67,12 @@ def chunk_gradients_sorted_forward(sort, *args, is_forward):
     return sort(*args, is_forward=True)
 
 
+@fault(KERNELS, f"{_COMPILED}:moe_permute_fwd", "test_a_huge_batch_of_tokens_keeps_its_last_rows")
+def permute_offsets_wrap(permute, tokens, *args):
+    """A permutation's offsets wrap, here at 2^14 elements"""
+    return permute(tokens.take(torch.arange(tokens.numel()) % 2**14).view(tokens.shape), *args)
+
+
 @fault(
     KERNELS,
     f"{_COMPILED}:fused_multi_row_padding",

@@ -40,7 +40,7 @@ DISPATCHES = [
     Dispatch("frozen", tokens=4, frozen=True),
     Dispatch("wide", tokens=2, experts=7, topk=5, width=4104),
 ]
-DEEPSEEK = Dispatch("deepseek_v3", 4099, 256, 8, width=264, unused=(0, 100), dropped=True)
+DEEPSEEK = Dispatch("deepseek_v3", 4099, 256, 8, width=264, unused=(0, 9), dropped=True)
 PERMUTATIONS = [
     pytest.param(PLAIN, "with_probs", BF16),
     *(pytest.param(PLAIN, way, BF16, marks=FULL) for way in WAYS if way != "with_probs"),
@@ -135,6 +135,30 @@ def test_padding_adds_zeros_and_unpadding_removes_them(
 ) -> None:
     with target.autocast(precision.recipe):
         expect(*permuting.compare_padding(target, *GROUPS[groups], precision.dtype, seed))
+
+
+@FULL
+@pytest.mark.parametrize("precision", [DELAYED])
+@pytest.mark.parametrize("way", ["mask", "index", "padding"])
+@pytest.mark.parametrize(
+    "routed_tokens",
+    [
+        pytest.param(2**18 + 3, marks=pytest.mark.only_on("cuda", gib=(38, 1e9))),
+        pytest.param(3, marks=pytest.mark.only_on("cpu")),
+    ],
+)
+def test_a_huge_batch_of_tokens_keeps_its_last_rows(
+    target: Parts,
+    machine: Machine,
+    routed_tokens: int,
+    way: Way,
+    precision: Precision,
+    expect: Expectations,
+) -> None:
+    if way == "mask":
+        skip_without_a_compiler(machine)
+    with target.autocast(precision.recipe):
+        expect(*permuting.compare_last_rows(target, way, routed_tokens))
 
 
 @pytest.mark.parametrize(("way", "routed_tokens", "precision"), MIXTURES)

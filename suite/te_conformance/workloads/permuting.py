@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ from te_conformance.workloads.functions import Tensors, differentiate, moved, tr
 MOVED = "these values are only moved"
 DEFAULT_MULTIPLE = 16
 """What TE pads to under a recipe with one scale per tensor."""
+HUGE_WIDTH = 8192
 
 
 @dataclass(frozen=True)
@@ -200,6 +201,22 @@ def compare_padding(
 
     got = differentiate(on_te, moved(inputs, target.device), incoming)
     return all_equal(got, differentiate(formula, inputs, incoming), MOVED)
+
+
+def compare_last_rows(target: Parts, way: Way | Literal["padding"], rows: int) -> list[Measure]:
+    """All tokens go to one expert. Only the last rows leave the device."""
+    x = torch.ones(rows, HUGE_WIDTH, dtype=torch.bfloat16, device=target.device)
+    x[-2:] = last = torch.randn(2, HUGE_WIDTH).to(x)
+    if way == "padding":
+        there = target.part("Fp8Padding")(1)(x, [rows])[0]
+        back = target.part("Fp8Unpadding")(1)(there, [rows])
+        there = there[:rows]
+    else:
+        probs = torch.eye(1, 2, device=x.device).repeat(rows, 1)
+        there, _, unpermute = send(target, way, x, probs, probs > 0, 1)
+        back = unpermute(there, probs)
+    why = "an offset kept in 32 bits wraps past 2^31 elements"
+    return [equal("sent", there[-2:], last, why), equal("returned", back[-2:], last, why)]
 
 
 def _routing_map(case: Dispatch, generator: torch.Generator) -> Tensor:
