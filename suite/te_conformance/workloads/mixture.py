@@ -52,11 +52,13 @@ def compare(target: Parts, way: Way, tokens: int, precision: Precision, seed: in
     got |= {f"grad({name})": p.grad for name, p in experts.named_parameters() if p.grad is not None}
     exact, ideal, in_fp8 = solve(Exact()), solve(Ideal(precision)), precision.recipe is not None
     drift = shrinkage(EXPERTS.width, fast=True) * in_fp8
-    return [
+    measures = [
         measure
         for name in exact
         for measure in judge_tensor(name, got[name], exact[name], ideal[name], in_fp8, drift)
     ]
+    # A token's row of that gradient has one degree of freedom: too few for a statistic.
+    return [m for m in measures if m.subject != "grad(logits), local error ratio"]
 
 
 def _layer(target: Parts, way: Way, experts: nn.Module, x: Tensor, logits: Tensor) -> Tensor:
