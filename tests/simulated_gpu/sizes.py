@@ -7,9 +7,10 @@ from te_conformance.spec import Linear
 from te_conformance.timing import timer
 from te_conformance.timing.workloads import Cast, Gemm, Generation, Pass, Step
 from te_conformance.workloads import gpt, soak
+from te_conformance.workloads.permuting import Dispatch
 
 _TIMED_GPT = replace(gpt.SMALL, layers=1, batch=2)
-_BY_NAME = {"side": 128, "repeats": 10}
+_BY_NAME = {"side": 128, "repeats": 10, "routed_tokens": 21}
 
 
 def shrink_constants():
@@ -28,6 +29,8 @@ def shrunk(name, value):
             return replace(value, size=_TIMED_GPT)
         case Gemm():
             return replace(value, tokens=128, linear=Linear(128, 256))
+        case Dispatch():
+            return replace(value, tokens=3, experts=16)
         case Cast():
             return replace(value, side=128)
         case Case(spec=Linear()):  # Still large enough for the fault `large_gemm_spoils_a_tile`.

@@ -180,6 +180,9 @@ class Parts(Configurable, Protocol):
     def attention_backend(self, backend: str) -> AbstractContextManager[object]:
         """Attention runs on this backend only. `Unavailable` if that refuses a call."""
 
+    def quantized(self, x: Tensor, recipe: Recipe) -> Tensor:
+        """Tokens in an FP8 tensor of the library's, cast along their rows, to be permuted."""
+
 
 class Calibration(Target, Protocol):
     def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:

@@ -1,12 +1,11 @@
 """Judges a row of the grid against its plain run, and that against the float64 reference."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from te_conformance.judge.exactly import equal
@@ -25,8 +24,8 @@ from te_conformance.targets.base import Configurable
 from te_conformance.workloads.grid_blocks import HEADS, OUT, WIDTH, Block, gaussian, tokens_of
 from te_conformance.workloads.grid_model import fill, gradient_of, new_block
 from te_conformance.workloads.grid_sized import SampledTraining, split_k_slack
-from te_conformance.workloads.master_weights import one_rank
 from te_conformance.workloads.grid_training import Trace, Training, amp
+from te_conformance.workloads.master_weights import one_rank
 
 # The statistics of rounding noise say little about fewer elements.
 FEWEST_ELEMENTS = 16

@@ -27,7 +27,7 @@ from te_conformance.targets.base import (
     dtype_of,
     load_weights,
 )
-from te_conformance.targets.te import blocks, meta, parts, uses
+from te_conformance.targets.te import blocks, meta, parts, quantized, uses
 from te_conformance.targets.te.configured import ConfiguredModule
 from te_conformance.targets.te.modules import attention_backend, construct
 from te_conformance.targets.te.operations import Operations
@@ -184,6 +184,9 @@ class TeTarget:
 
     def attention_backend(self, backend: str) -> AbstractContextManager[object]:
         return attention_backend(backend)
+
+    def quantized(self, x: Tensor, recipe: Recipe) -> Tensor:
+        return quantized.rowwise(x, recipe)
 
     def is_refusal(self, error: Exception) -> bool:
         return uses.is_refusal(error)

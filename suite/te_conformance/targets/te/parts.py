@@ -18,7 +18,9 @@ def find(name: str, *arguments: str) -> Any:
             found = getattr(import_module(f"transformer_engine.pytorch{home}"), name)
         except (ModuleNotFoundError, AttributeError):
             continue
-        for argument in (a for a in arguments if a not in inspect.signature(found).parameters):
+        # Some releases publish an autograd function's `apply`, which names no arguments.
+        declared = getattr(getattr(found, "__self__", None), "forward", found)
+        for argument in (a for a in arguments if a not in inspect.signature(declared).parameters):
             raise Unavailable(f"`{argument}` of {name}")
         return found
     raise Unavailable(name)
