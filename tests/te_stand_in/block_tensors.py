@@ -68,6 +68,7 @@ def _constructor(kind, internal):
 def _construct(quantizer, shape, dtype, fields):
     cls, accepted = _constructor(type(quantizer).__name__, quantizer.internal)
     formats = import_module("transformer_engine_torch").Float8BlockScaleTensorFormat
+    layout = "COMPACT" if blocks.is_compact(quantizer) else "GEMM_READY"
     offered = fields | {
         "shape": shape,
         "dtype": dtype,
@@ -78,7 +79,7 @@ def _construct(quantizer, shape, dtype, fields):
         "scale_dtype": getattr(quantizer, "scale_dtype", None),
         "quantizer": quantizer,
         "is_2D_scaled": getattr(quantizer, "block_scaling_dim", 1) == 2,
-        "data_format": getattr(formats, "GEMM_READY", None),
+        "data_format": getattr(formats, layout, None),
         "with_gemm_swizzled_scales": blocks.swizzles(quantizer),
     }
     return cls(**{name: value for name, value in offered.items() if name in accepted})

@@ -21,6 +21,17 @@ def is_blocked(x):
     return hasattr(x, "_rowwise_scale_inv")
 
 
+def reduce_amax(amax, quantizer):
+    if quantizer.with_amax_reduction:
+        group = quantizer._canonicalized_amax_reduction_group()
+        torch.distributed.all_reduce(amax, torch.distributed.ReduceOp.MAX, group)
+
+
+def is_compact(quantizer):
+    """From 2.5 to 2.11, block scaling has a layout for all-gathers, in which nothing is transposed."""
+    return getattr(quantizer, "all_gather_usage", False)
+
+
 def block_maxima(x, height, width):
     padded = F.pad(x.abs(), (0, -x.shape[1] % width, 0, -x.shape[0] % height))
     return padded.unfold(0, height, height).unfold(1, width, width).amax((2, 3))
@@ -64,6 +75,9 @@ def _block_scaling(x, dtype, quantizer, columnwise):
         require(not emulated, "block scaling runs as MXFP8 here, and needs power of two scales")
         scale = _exact_scale(maxima, torch.finfo(dtype).max)
     codes = _to_fp8(x * _spread(scale, height, 128, x.shape), fp8)
+    if is_compact(quantizer):
+        require(height == 1, "the compact format is not supported for 2D block scaling")
+        return (codes.T, 1 / scale.T, None) if columnwise else (codes, 1 / scale, None)
     return codes, 1 / (scale if height > 1 else scale.T), None
 
 
@@ -108,6 +122,7 @@ def _nvfp4(x, dtype, quantizer, columnwise):
             refuse_launch("rht_gemm_ntt_w_sfc")
         x = transform(x, quantizer)
     height, amax = 16 if quantizer.with_2d_quantization else 1, x.abs().max().reshape(1)
+    reduce_amax(amax, quantizer)
     overall = torch.div(torch.tensor(2688.0), amax).clamp(max=FLOAT_MAX).where(amax > 0, 1)
     scales = _to_fp8(block_maxima(x, height, 16) * (overall * (1 / 6)))
     scales = scales.repeat_interleave(height, 0)
@@ -131,16 +146,17 @@ def empty_copy(shape, quantizer, columnwise):
     width = WIDTHS[type(quantizer).__name__]
     scales_type = torch.float32 if width == 128 else torch.uint8
     return (
-        torch.zeros(_codes_shape(shape, width, columnwise), dtype=torch.uint8),
+        torch.zeros(_codes_shape(shape, quantizer, columnwise), dtype=torch.uint8),
         torch.zeros(_scale_shape(quantizer, shape, columnwise), dtype=scales_type),
         torch.zeros(1) if width == 16 else None,
     )
 
 
-def _codes_shape(shape, width, columnwise):
+def _codes_shape(shape, quantizer, columnwise):
+    width = WIDTHS[type(quantizer).__name__]
     if width < 128 and (shape[:-1].numel() % width or shape[-1] % width):
         raise RuntimeError(f"this recipe needs dimensions that are multiples of {width}")
-    if columnwise and width != 32:
+    if columnwise and width != 32 and not is_compact(quantizer):
         shape = (*shape[-1:], *shape[:-1]) if width == 128 else (shape[-1], shape[:-1].numel())
     return (*shape[:-1], shape[-1] // 2) if width == 16 else shape
 
@@ -149,7 +165,7 @@ def one_copy(x, quantizer, columnwise):
     if not x.numel():
         return empty_copy(x.shape, quantizer, columnwise)
     width = WIDTHS[type(quantizer).__name__]
-    shape = _codes_shape(x.shape, width, columnwise)
+    shape = _codes_shape(x.shape, quantizer, columnwise)
     matrix = (rows(x).T if columnwise else rows(x)).float()
     cast = {128: _block_scaling, 32: _mxfp8, 16: _nvfp4}[width]
     codes, scales, amax = cast(matrix, x.dtype, quantizer, columnwise)

@@ -6,10 +6,9 @@ from functools import cache
 from importlib import import_module
 
 import torch
-from torch.distributed import ReduceOp
 
 from simulated_gpu.cublas import require
-from te_stand_in import block_tensors, blocks
+from te_stand_in import block_tensors, blocks, layouts
 from te_stand_in.architecture import (
     CAST_SETS_USAGE,
     IS_SM120,
@@ -17,7 +16,7 @@ from te_stand_in.architecture import (
     RELEASE,
     refuse_launch,
 )
-from te_stand_in.tensors import last_axis_first, overwrite, rows, torch_dtype
+from te_stand_in.tensors import dense, last_axis_first, overwrite, rows, torch_dtype
 
 FLOAT_MAX = torch.finfo(torch.float32).max
 
@@ -119,8 +118,7 @@ def _fill(output, values, quantizer):
         scale = quantizer.scale.reshape(())
         quantizer.amax.data.clamp_(min=amax)
     else:
-        if quantizer.with_amax_reduction:
-            torch.distributed.all_reduce(amax, ReduceOp.MAX, quantizer.amax_reduction_group)
+        blocks.reduce_amax(amax, quantizer)
         options = quantizer.force_pow_2_scales, quantizer.amax_epsilon
         scale = current_scale(amax, torch.finfo(fp8).max, *options)
     codes = to_codes(values.float() * scale, fp8).contiguous()
@@ -134,7 +132,7 @@ def _fill(output, values, quantizer):
     require(data or not codes.numel(), "Quantizing in only the columnwise direction not supported")
     output._data = overwrite(output._data, codes if data else None)
     if transpose:
-        output._transpose = overwrite(output._transpose, last_axis_first(codes))
+        output._transpose = layouts.fp8_transpose(codes, quantizer.dtype, output._transpose)
     output._scale_inv.data.fill_(1 / scale)
 
 
@@ -142,7 +140,7 @@ def stored_values(x, columnwise):
     """One of the two stored copies, in the tensor's own orientation and still scaled."""
     if (x._transpose is None or x._transpose_invalid) if columnwise else x._data is None:
         raise RuntimeError(f"the {'column' if columnwise else 'row'}-wise FP8 copy is missing")
-    codes = x._transpose.movedim(0, -1) if columnwise else x._data
+    codes = dense(x._transpose).movedim(0, -1) if columnwise else x._data
     return codes.view(torch_dtype(x._fp8_dtype))
 
 

@@ -2,11 +2,15 @@
 
 import torch
 
-from te_stand_in.tensors import last_axis_first, overwrite
+from te_stand_in.tensors import dense, last_axis_first, overwrite
 
 
 def fp8_transpose(data, dtype, out=None):
-    return overwrite(out, last_axis_first(data))
+    """The strides of `out` do not count: FSDP's views give it wrong ones."""
+    if out is None:
+        return last_axis_first(data)
+    overwrite(dense(out), last_axis_first(data))
+    return out
 
 
 def swap_first_dims(x, out=None):

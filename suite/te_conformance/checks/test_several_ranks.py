@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
+from typing import Any
 
 import pytest
 import torch
@@ -9,14 +11,20 @@ import torch
 from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations
+from te_conformance.judge.shards import up_to_first_miss
+from te_conformance.judge.statistically import judge_tensor
 from te_conformance.machine.description import Machine
 from te_conformance.reference import scaling
+from te_conformance.reference.arithmetic import Ideal
 from te_conformance.reference.formats import E4M3, E5M2
-from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision
-from te_conformance.targets.base import Target
-from te_conformance.workloads import on_ranks, problems
+from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, Recipe
+from te_conformance.spec.recipes import ROUND_TO_NEAREST
+from te_conformance.targets.base import Parts, Target
+from te_conformance.workloads import data_parallel, on_ranks, problems, sharded_training
 from te_conformance.workloads.problems import Data
 from te_conformance.workloads.ranks import WORLD, Ranks
+from te_conformance.workloads.sharded_training import Te
+from te_conformance.workloads.sharding import LAYERS, Sharding
 from te_conformance.workloads.training_stack import PARTS, TrainingStack
 
 pytestmark = [pytest.mark.distributed, pytest.mark.fp8, uses(Linear)]
@@ -92,3 +100,133 @@ def test_a_sharded_linear_equals_the_whole(
     for rank in range(WORLD):
         got = on_ranks.assemble(shards, on_ranks.shard_axes(mode, sequence), rank)
         expect(*whole.judge(got, precision))
+
+
+FULL = pytest.mark.full
+# Ranks would round stochastically in their own ways.
+NVFP4_TO_NEAREST = Precision("bf16", Recipe("nvfp4", "E4M3", stochastic_rounding=False))
+PER_TENSOR = [DELAYED, CURRENT]
+QUANTIZED = [*PER_TENSOR, *ROUND_TO_NEAREST, NVFP4_TO_NEAREST]
+EVERY = [BF16, *QUANTIZED]
+
+
+def cases(split: Any, rows: list[tuple[str, str, list[Precision]]], quick: str = "") -> list[Any]:
+    """A row is layers, options and precisions. `quick` has the named layer's first case."""
+    found = [
+        (Sharding(layer, split, tuple(options.split())), precision)
+        for layers, options, precisions in rows
+        for layer in layers.split()
+        for precision in precisions
+    ]
+    chosen = next((c for c in found if (c[0].layer, c[1]) == (quick, CURRENT)), None)
+    return [pytest.param(*c, marks=[] if c is chosen else FULL) for c in found]
+
+
+TENSOR_PARALLEL = [
+    ("norm_column row mlp", "", EVERY),
+    ("pair", "recompute", [BF16, CURRENT]),
+]
+SEQUENCE_PARALLEL = [
+    (" ".join(LAYERS), "", EVERY),
+    ("rms_column row", "cached fused_wgrad", EVERY),
+    ("rms_column row", "recompute", QUANTIZED),
+    ("norm_column row", "evaluation", QUANTIZED),
+    ("norm_column column", "frozen", [CURRENT, *ROUND_TO_NEAREST]),
+    ("norm_column", "norm_output", EVERY),
+    ("norm_column", "gathered_norm_output", EVERY),
+    ("mlp", "gathered_norm_output", [BF16, CURRENT, *ROUND_TO_NEAREST]),
+    ("column row", "original_input", QUANTIZED[1:]),
+    ("norm_column column row", "short", QUANTIZED[2:]),  # Scales are padded, or blocks cut.
+]
+FSDP = [
+    ("norm_column column", "", EVERY),
+    ("mlp", "deferred_init", [BF16, CURRENT]),
+    ("column", "fp8_parameters", PER_TENSOR),
+    ("norm_column", "fp8_parameters deferred_init", QUANTIZED),
+    ("column", "fp8_parameters deferred_init no_reshard", QUANTIZED),
+    ("column", "fp8_parameters deferred_init uneven", [CURRENT, NVFP4_TO_NEAREST]),
+    ("column", "fp8_parameters deferred_init no_reshard evaluation", QUANTIZED),
+    ("column", "fp8_parameters deferred_init fused_adam", QUANTIZED[1:]),
+]
+
+
+@pytest.mark.te
+@uses(Parts)
+@pytest.mark.parametrize(
+    ("sharding", "precision"),
+    [
+        *cases("tensor", TENSOR_PARALLEL),
+        *cases("sequence", SEQUENCE_PARALLEL, quick="rms_column"),
+        *cases("fsdp", FSDP, quick="norm_column"),
+    ],
+)
+def test_sharded_training_equals_one_rank(
+    target: Te,
+    ranks: Ranks,
+    sharding: Sharding,
+    precision: Precision,
+    seed: int,
+    expect: Expectations,
+) -> None:
+    expect(*sharded_training.compare(target, ranks, sharding, precision, seed))
+
+
+@pytest.mark.te
+@uses(Parts)
+@pytest.mark.parametrize("manual", [True, pytest.param(False, marks=FULL)], ids=["manual", "lazy"])
+@pytest.mark.parametrize(
+    "precision", [pytest.param(p, marks=[] if p == CURRENT else FULL) for p in QUANTIZED]
+)
+def test_gathered_fp8_parameters_equal_one_ranks(
+    target: Parts, ranks: Ranks, precision: Precision, manual: bool, seed: int, expect: Expectations
+) -> None:
+    alone, together = (
+        ranks.run(data_parallel.gathered_parameters, target.name, precision, seed, owners, manual)
+        for owners in (1, WORLD)
+    )
+    steps = data_parallel.WEIGHT_MAGNITUDES
+    for name, master in data_parallel.master_values(precision, seed, steps[-1]).items():
+        if master.dim() == 2:
+            got, exact = alone[0][f"step {len(steps)}, {name}"], master.double()
+            ideal = Ideal(precision).quantize("weight", exact)
+            expect(*judge_tensor(f"one rank, {name}", got, exact, ideal, quantized=True))
+    why = "a weight is cast with the amax of all its shards, whoever owns them"
+    expect(
+        *up_to_first_miss(
+            equal(f"rank {rank}, {name}", together[rank][name], alone[rank][name], why)
+            for name in alone[0]
+            for rank in range(WORLD)
+        )
+    )
+
+
+@pytest.mark.te
+@uses(Parts)
+@pytest.mark.parametrize(
+    "sharing",
+    ["shared+own", *(pytest.param(s, marks=FULL) for s in ("own+shared", "unreduced+shared"))],
+)
+@pytest.mark.parametrize("region", ["fp8_autocast", pytest.param("autocast", marks=FULL)])
+@pytest.mark.parametrize("precision", [DELAYED])
+def test_amax_is_reduced_over_its_group_alone(
+    target: Parts,
+    ranks: Ranks,
+    precision: Precision,
+    region: str,
+    sharing: str,
+    seed: int,
+    expect: Expectations,
+) -> None:
+    kinds = sharing.split("+")
+    got = ranks.run(data_parallel.scales_in_groups, target.name, precision, seed, region, kinds)
+    operands = (("input", E4M3, "x"), ("gradient", E5M2, "dy"))
+    for (layer, kind), (operand, format, field), rank in product(
+        enumerate(kinds), operands, range(WORLD)
+    ):
+        model = scaling.DelayedScale(format, margin=0, length=data_parallel.HISTORY, algo="max")
+        group = range(WORLD) if kind == "shared" else [rank]
+        for step in range(data_parallel.STEPS):
+            seen = (data_parallel.amax_problem(layer, step, r, precision, seed) for r in group)
+            model.observe(max(scaling.amax(getattr(batch, field)) for batch in seen))
+            name, why = f"step {step}, {layer}.{operand} scale", f"this layer's amax is {kind}"
+            expect(equal(f"rank {rank}, {name}", got[rank][name], torch.tensor(model.scale), why))

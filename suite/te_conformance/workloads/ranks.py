@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import sys
 import tempfile
@@ -13,16 +14,22 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from te_conformance import processes
+from te_conformance.targets.base import Unavailable
 from te_conformance.targets.registry import TARGETS
 
 WORLD = 2
 # Starting TE and NCCL can take a minute on a cold file system; the work takes seconds.
 TIMEOUT_SECONDS = 180.0
+# How long a rank that has raised waits for the others to raise too.
+SECONDS_TO_AGREE = 2.0
+_SPOILS_THE_DEVICE = re.compile("CUDA|NCCL|cuBLAS|cuDNN")
 
 Work = Callable[..., dict[str, Tensor]]
 """Called on each rank with the target, the rank and further arguments."""
@@ -33,7 +40,10 @@ class RankFailure(AssertionError):
 
 
 class Ranks:
-    """Starts the rank processes lazily, and kills them all as soon as one fails."""
+    """Starts the rank processes lazily, and kills them all as soon as one fails.
+
+    Ranks that all raise the same error are still in step, and stay for the next work.
+    """
 
     def __init__(self, device: str, imports: Sequence[str] = (), first_gpu: int = 0) -> None:
         self.device, self.imports, self.first_gpu = device, imports, first_gpu
@@ -48,10 +58,20 @@ class Ranks:
             for connection in self.processes:
                 with suppress(ConnectionError):  # A dead rank is reported below.
                     connection.send_bytes(pickle.dumps((work, target, args)))
-            return self._collect(time.monotonic() + timeout, timeout)
+            answers = self._collect(time.monotonic() + timeout, timeout)
         except BaseException:
             self.close()
             raise
+        raised = {rank: answer for rank, answer in answers.items() if not isinstance(answer, dict)}
+        if not raised:
+            return [answers[rank] for rank in range(WORLD)]
+        rank, error = next(iter(raised.items()))
+        in_step = [other.summary for other in raised.values()] == [error.summary] * WORLD
+        if not in_step or _SPOILS_THE_DEVICE.search(error.summary):
+            self.close()
+        if in_step and error.unavailable:
+            raise Unavailable(error.summary)
+        raise RankFailure(f"rank {rank} ended its work with an error\n{error.traceback[-4000:]}")
 
     def close(self) -> None:
         processes.kill(self.processes.values())
@@ -73,11 +93,14 @@ class Ranks:
                 command = [sys.executable, "-m", __name__, *arguments, *self.imports]
                 self.processes[ours] = processes.start(command, log, environment, [theirs.fileno()])
 
-    def _collect(self, deadline: float, timeout: float) -> list[dict[str, Tensor]]:
+    def _collect(self, deadline: float, timeout: float) -> dict[int, Any]:
+        """The answers in their order of arrival. After an error, some may be missing."""
         waiting = {connection: rank for rank, connection in enumerate(self.processes)}
-        results = {}
+        results, raised = {}, False
         while waiting:
             ready = wait(list(waiting), max(0, deadline - time.monotonic()))
+            if not ready and raised:
+                break
             if not ready:
                 raise self._failure(min(waiting.values()), f"gave no answer in {timeout:g} s")
             for connection in [c for c in waiting if c in ready]:
@@ -87,7 +110,9 @@ class Ranks:
                 except (EOFError, ConnectionError):
                     status = self.processes[connection].wait()
                     raise self._failure(rank, f"ended with status {status}") from None
-        return [results[rank] for rank in range(WORLD)]
+                if not isinstance(results[rank], dict):
+                    raised, deadline = True, time.monotonic() + SECONDS_TO_AGREE
+        return results
 
     def _failure(self, rank: int, what: str) -> RankFailure:
         output = self._log(rank).read_text(errors="replace")[-4000:]
@@ -107,8 +132,16 @@ def _serve(rank: int, connection: Connection, device: torch.device, folder: str)
         work, name, args = pickle.loads(connection.recv_bytes())
         target = TARGETS[name](device)
         target.reset()
-        results = work(target, rank, *args)
-        connection.send_bytes(pickle.dumps({k: t.detach().cpu() for k, t in results.items()}))
+        connection.send_bytes(pickle.dumps(_answer(work, target, rank, *args)))
+
+
+def _answer(work: Work, *args: object) -> object:
+    """The results, or a description of the error, which itself may not pickle."""
+    try:
+        return {name: tensor.detach().cpu() for name, tensor in work(*args).items()}
+    except Exception as error:
+        unavailable, text = isinstance(error, Unavailable), traceback.format_exc()
+        return SimpleNamespace(summary=str(error), traceback=text, unavailable=unavailable)
 
 
 def _die_with(parent: int) -> None:
