@@ -28,7 +28,7 @@ def reduce_amax(amax, quantizer):
 
 
 def is_compact(quantizer):
-    """From 2.5 to 2.11, block scaling has a layout for all-gathers, in which nothing is transposed."""
+    """From 2.5 to 2.11, block scaling has an untransposed layout for all-gathers."""
     return getattr(quantizer, "all_gather_usage", False)
 
 
