@@ -150,7 +150,7 @@ def _call(func, args, kwargs):
             func = torch.autocast("cpu", enabled=False)(func)
     results = func(*args, **kwargs)
     for tensor in _tensors([results]):
-        _where(tensor, at)
+        _where(getattr(tensor, "_local_tensor", tensor), at)  # A DTensor's is made past this mode.
     if name == "empty_like" and _is_wrapper(results):  # It was told "cpu", whatever was asked.
         for buffer in _tensors(vars(results).values()):
             memory.move(buffer.untyped_storage(), at)

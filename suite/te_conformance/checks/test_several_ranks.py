@@ -18,7 +18,7 @@ from te_conformance.reference import scaling
 from te_conformance.reference.arithmetic import Ideal
 from te_conformance.reference.formats import E4M3, E5M2
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, Recipe
-from te_conformance.spec.recipes import ROUND_TO_NEAREST
+from te_conformance.spec.recipes import BLOCK_SCALING, ROUND_TO_NEAREST
 from te_conformance.targets.base import Parts, Target
 from te_conformance.workloads import data_parallel, on_ranks, problems, sharded_training
 from te_conformance.workloads.problems import Data
@@ -108,18 +108,23 @@ NVFP4_TO_NEAREST = Precision("bf16", Recipe("nvfp4", "E4M3", stochastic_rounding
 PER_TENSOR = [DELAYED, CURRENT]
 QUANTIZED = [*PER_TENSOR, *ROUND_TO_NEAREST, NVFP4_TO_NEAREST]
 EVERY = [BF16, *QUANTIZED]
+QUICK = [
+    (Sharding("rms_column", "sequence", ("cached", "fused_wgrad")), CURRENT),
+    (Sharding("row", "sequence"), BLOCK_SCALING),
+    (Sharding("norm_column", "fsdp"), CURRENT),
+    (Sharding("column", "fsdp", ("fp8_parameters",)), CURRENT),
+]
 
 
-def cases(split: Any, rows: list[tuple[str, str, list[Precision]]], quick: str = "") -> list[Any]:
-    """A row is layers, options and precisions. `quick` has the named layer's first case."""
+def cases(split: Any, rows: list[tuple[str, str, list[Precision]]]) -> list[Any]:
+    """A row is layers, options and precisions."""
     found = [
         (Sharding(layer, split, tuple(options.split())), precision)
         for layers, options, precisions in rows
         for layer in layers.split()
         for precision in precisions
     ]
-    chosen = next((c for c in found if (c[0].layer, c[1]) == (quick, CURRENT)), None)
-    return [pytest.param(*c, marks=[] if c is chosen else FULL) for c in found]
+    return [pytest.param(*case, marks=[] if case in QUICK else FULL) for case in found]
 
 
 TENSOR_PARALLEL = [
@@ -146,6 +151,7 @@ FSDP = [
     ("column", "fp8_parameters deferred_init no_reshard", QUANTIZED),
     ("column", "fp8_parameters deferred_init uneven", [CURRENT, NVFP4_TO_NEAREST]),
     ("column", "fp8_parameters deferred_init no_reshard evaluation", QUANTIZED),
+    # Under delayed scaling, FusedAdam gives no sound one-rank run to compare with.
     ("column", "fp8_parameters deferred_init fused_adam", QUANTIZED[1:]),
 ]
 
@@ -156,8 +162,8 @@ FSDP = [
     ("sharding", "precision"),
     [
         *cases("tensor", TENSOR_PARALLEL),
-        *cases("sequence", SEQUENCE_PARALLEL, quick="rms_column"),
-        *cases("fsdp", FSDP, quick="norm_column"),
+        *cases("sequence", SEQUENCE_PARALLEL),
+        *cases("fsdp", FSDP),
     ],
 )
 def test_sharded_training_equals_one_rank(

@@ -39,8 +39,8 @@ def compare(
     target: Te, ranks: Ranks, sharding: Sharding, precision: Precision, seed: int
 ) -> list[Measure]:
     """Holds the one-rank run to float64, and each rank's shards to the one-rank run."""
-    whole = train(target, None, sharding, precision, seed)
     shards = ranks.run(train, target.name, sharding, precision, seed)
+    whole = train(target, None, sharding, precision, seed)
     problem, settled = sharding.draw(precision, seed), f"step {_warmup(sharding, precision)}, "
     exact, ideal = problem.exact, problem.ideal(precision)
 

@@ -82,7 +82,7 @@ class Sharding:
         x, dy = levelled("input", whole.x, 16), levelled("output", whole.dy, 32)
         weights = {n: levelled(n, w, 48) if n == "weight" else w for n, w in whole.weights.items()}
         if self.split == "fsdp":
-            # FSDP's shards must share their amax. A loading fault shall not hide one of the update.
+            # FSDP's shards must share their amax. Only `uneven` asks that of loading too.
             uneven = second or "deferred_init" not in self.options or "uneven" in self.options
             return replace(whole, x=x, dy=dy, weights=whole.weights if uneven else weights)
         if isinstance(self.spec, LayerNormMLP):
