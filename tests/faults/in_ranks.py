@@ -41,9 +41,9 @@ def master_shards_keep_their_own_amax(cast, *args, **options):
 
 @fault(
     TE_PYTHON,
-    f"{_TE}.quantization:FP8GlobalStateManager.reduce_tensor_across_group_op_max",
+    f"{_TE}.quantization:FP8GlobalStateManager.autocast_enter",
     "test_amax_is_reduced_over_its_group_alone",
 )
-def amax_group_ignored(reduce, tensor, group):
+def amax_group_ignored(enter, **options):
     """amax is reduced over all ranks, whatever the group"""
-    reduce(tensor, None)
+    enter(**options | {"fp8_group": None})
