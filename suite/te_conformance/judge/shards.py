@@ -38,7 +38,7 @@ def fp8_error(exact: Mapping[str, Tensor], ideal: Mapping[str, Tensor]) -> float
 
 def up_to_first_miss(measures: Iterable[Measure]) -> list[Measure]:
     """Given in the order of computation, what follows the first miss is only its consequence."""
-    kept = []
+    kept: list[Measure] = []
     for measure in measures:
         if not measure.passed:
             where = filter(None, ["the first tensor that differs", measure.where])

@@ -12,6 +12,7 @@ from te_conformance.workloads import problems
 from te_conformance.workloads.master_weights import MasterWeights
 from te_conformance.workloads.problems import Data, Problem
 from te_conformance.workloads.ranks import WORLD
+from te_conformance.workloads.sharding import Layer
 from te_conformance.workloads.training_stack import MAGNITUDES, Trace, numbered
 
 STEPS, HISTORY = 3, 2
@@ -20,7 +21,7 @@ _ARGUMENTS = {
     "fp8_autocast": ("fp8_recipe", "fp8_group"),
 }
 # In one buffer, each rank owns nothing of one weight, and the middle one is cut inside a row.
-_STACK = (Linear(128, 384), LayerNormLinear(384, 256), Linear(256, 256))
+_STACK: list[Layer] = [Linear(128, 384), LayerNormLinear(384, 256), Linear(256, 256)]
 # The last repeats, so that delayed scales settle.
 WEIGHT_MAGNITUDES = (0.5, 2.0, 2.0)
 
@@ -96,7 +97,7 @@ def gathered_parameters(
     return numbered(traces)
 
 
-def _drawn(spec: Linear | LayerNormLinear, precision: Precision, seed: int, size: float) -> Problem:
+def _drawn(spec: Layer, precision: Precision, seed: int, size: float) -> Problem:
     return problems.draw(spec, precision.dtype, (128,), Data(weight=size), seed)
 
 

@@ -55,6 +55,7 @@ def _fully_shard(module: nn.Module, device: torch.device, reshard: bool) -> Any:
 def _mesh(device_type: str) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
+    assert distributed.group.WORLD is not None
     return DeviceMesh.from_group(distributed.group.WORLD, device_type)
 
 

@@ -132,7 +132,8 @@ class _Run:
         pairs = [(outputs["output"], dy)]
         if through_norm_output and "norm output" in outputs:
             pairs.append((outputs["norm output"], self._own("input", batch.x.flip(0))))
-        torch.autograd.backward(*zip(*pairs, strict=True))
+        tensors, gradients = zip(*pairs, strict=True)
+        torch.autograd.backward(tensors, gradients)
         assert x.grad is not None
         trace["grad(input)"] = x.grad
         trace |= {f"grad({name})": self._gradient(name) for name in reversed(self.trained)}
