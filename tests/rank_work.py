@@ -22,3 +22,7 @@ def second_rank_raises(target, rank):
 
 def second_rank_hangs(target, rank):
     return time.sleep(600) if rank else {}
+
+
+def all_raise(target, rank):
+    return 1 / 0

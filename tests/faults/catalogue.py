@@ -8,6 +8,7 @@ from faults import (  # noqa: F401
     in_kernels,
     in_loss,
     in_options,
+    in_ranks,
     in_scaled_mm,
     in_te_python,
     in_torch_target,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from simulated_gpu import nccl
 from te_stand_in import extension, importer
 
 os.environ.update(
@@ -16,6 +17,7 @@ os.environ.update(
 )
 os.environ.setdefault("NVTE_TORCH_COMPILE", "0")  # Compiling for a CPU takes minutes.
 torch.jit.script = lambda function: function  # TE falls back to it then.
+nccl.install()
 _sources = Path(importlib.util.find_spec("transformer_engine").origin).parent
 sys.modules[extension.NAME] = extension.create(_sources)
 sys.meta_path.insert(0, importer.Finder())

@@ -20,6 +20,9 @@ def test_failure_ends_every_rank(work, message):
     ranks = Ranks("cpu")
     assert [result["total"] for result in ranks.run(rank_work.total, "torch")] == [3, 3]
     pids = [process.pid for process in ranks.processes.values()]
+    with pytest.raises(RankFailure, match="ZeroDivisionError"):  # In step, so they stay.
+        ranks.run(rank_work.all_raise, "torch")
+    assert [process.pid for process in ranks.processes.values()] == pids
     with pytest.raises(RankFailure, match=message):
         ranks.run(work, "torch", timeout=3)
     for pid in pids:

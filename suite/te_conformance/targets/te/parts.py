@@ -7,15 +7,15 @@ from typing import Any
 from te_conformance.targets.base import Unavailable
 
 _HOMES = (
-    *("", ".optimizers", ".tensor.utils", ".distributed", ".router", ".permutation"),
-    *(".attention", ".attention.rope", ".dot_product_attention.rope"),
+    *(".", ".optimizers", ".tensor.utils", ".distributed", ".router", ".permutation"),
+    *(".attention", ".attention.rope", ".dot_product_attention.rope", "..common.recipe"),
 )
 
 
 def find(name: str, *arguments: str) -> Any:
     for home in _HOMES:
         try:
-            found = getattr(import_module(f"transformer_engine.pytorch{home}"), name)
+            found = getattr(import_module(home, "transformer_engine.pytorch"), name)
         except (ModuleNotFoundError, AttributeError):
             continue
         # Some releases publish an autograd function's `apply`, which names no arguments.
