@@ -1,46 +1,80 @@
 """Fixtures that several files of checks share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import pytest
 
 from te_conformance.checks.rows import Grid
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.training import largest_value
+from te_conformance.machine.description import Machine
 from te_conformance.spec import Precision
 from te_conformance.store.known_issues import Issue
 from te_conformance.store.results import Evidence, Operand, Training
-from te_conformance.targets.base import Configurable, Target
+from te_conformance.targets.base import Configurable, Parts, Target
 from te_conformance.workloads.gpt import GPT, Size
 from te_conformance.workloads.grid_search import Search
-from te_conformance.workloads.training import SEED, Run, Trained, train
+from te_conformance.workloads.master_weights import one_rank
+from te_conformance.workloads.megatron import (
+    TRAINED,
+    MegatronGPT,
+    MegatronTrainer,
+    Setup,
+    TrainedAs,
+)
+from te_conformance.workloads.training import SEED, Run, Trained, Trainer, train
 from te_conformance.workloads.training_stack import StackBuilder
+
+TrainOnce = Callable[[Size, Precision | Setup, Callable[[], Trainer]], Run]
 
 
 @pytest.fixture(scope="session")
-def runs() -> dict[tuple[str, Size, Precision], Run]:
+def runs() -> dict[tuple[str, Size, Precision | Setup], Run]:
     return {}
 
 
 @pytest.fixture
-def trained(
+def train_once(
     target: Target,
-    runs: dict[tuple[str, Size, Precision], Run],
+    runs: dict[tuple[str, Size, Precision | Setup], Run],
     progress: Callable[[str], None],
     evidence: Evidence,
-) -> Trained:
+) -> TrainOnce:
     """Trains each model once, however many checks judge it."""
 
-    def run(size: Size, precision: Precision) -> Run:
-        key = (target.name, size, precision)
+    def run(size: Size, how: Precision | Setup, new_trainer: Callable[[], Trainer]) -> Run:
+        key = (target.name, size, how)
         if key not in runs:
-            runs[key] = train(GPT(target, size, precision, SEED), progress)
-            evidence.training.append(_curves(runs[key], size, precision))
+            trainer = new_trainer()
+            runs[key] = train(trainer, progress)
+            evidence.training.append(_curves(runs[key], size, trainer.model.precision, str(how)))
             target.reset()
         return runs[key]
 
     return run
+
+
+@pytest.fixture
+def trained(target: Target, train_once: TrainOnce) -> Trained:
+    return lambda size, precision: train_once(
+        size, precision, lambda: Trainer(GPT(target, size, precision, SEED))
+    )
+
+
+@pytest.fixture
+def trained_as(target: Parts, machine: Machine, train_once: TrainOnce) -> TrainedAs:
+    size = replace(TRAINED, triton=not machine.simulated)
+    return lambda setup: train_once(
+        size, setup, lambda: MegatronTrainer(MegatronGPT(target, size, setup, SEED))
+    )
+
+
+@pytest.fixture
+def process_group() -> Iterator[None]:
+    with one_rank():
+        yield
 
 
 @pytest.fixture
@@ -65,7 +99,7 @@ def grid(
     return Grid(searches.setdefault(target.name, Search(target, seed, known_issues)), expect)
 
 
-def _curves(run: Run, size: Size, precision: Precision) -> Training:
+def _curves(run: Run, size: Size, precision: Precision, label: str) -> Training:
     def brief(values: list[float]) -> list[float | None]:
         return [float(f"{value:.4g}") if math.isfinite(value) else None for value in values]
 
@@ -79,4 +113,4 @@ def _curves(run: Run, size: Size, precision: Precision) -> Training:
         if precision.recipe
     }
     losses = brief(run.losses)
-    return Training(size=size.name, precision=str(precision), losses=losses, operands=operands)
+    return Training(size=size.name, precision=label, losses=losses, operands=operands)

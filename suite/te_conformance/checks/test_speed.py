@@ -6,9 +6,20 @@ import pytest
 
 from te_conformance.checks.marks import uses
 from te_conformance.spec import TransformerLayer
-from te_conformance.targets.base import Casts, Fp8Weights, Gemms
+from te_conformance.targets.base import Casts, Fp8Weights, Gemms, Parts
 from te_conformance.timing.catalogue import CATALOGUE
-from te_conformance.timing.workloads import Cast, Gemm, Generation, Pass, Step, Workload
+from te_conformance.timing.workloads import (
+    BlockStep,
+    Cast,
+    CoreAttention,
+    Gemm,
+    Generation,
+    GroupedGemm,
+    Pass,
+    Step,
+    Update,
+    Workload,
+)
 
 pytestmark = [pytest.mark.benchmark, pytest.mark.fp8]
 
@@ -23,7 +34,7 @@ def each(kind: type[Workload]) -> pytest.MarkDecorator:
             + [pytest.mark.full] * entry.full,
         )
         for entry in CATALOGUE
-        if isinstance(entry.workload, kind)
+        if type(entry.workload) is kind
     ]
     return pytest.mark.parametrize("workload", params)
 
@@ -54,4 +65,30 @@ def test_module_speed(timed: Timed, workload: Pass) -> None:
 @each(Generation)
 @uses(TransformerLayer, Fp8Weights)
 def test_generation_speed(timed: Timed, workload: Generation) -> None:
+    timed(workload)
+
+
+@each(BlockStep)
+@uses(Parts)
+@pytest.mark.usefixtures("process_group")
+def test_megatron_step_speed(timed: Timed, workload: BlockStep) -> None:
+    timed(workload)
+
+
+@each(Update)
+@uses(Parts)
+@pytest.mark.usefixtures("process_group")
+def test_optimizer_speed(timed: Timed, workload: Update) -> None:
+    timed(workload)
+
+
+@each(CoreAttention)
+@uses(Parts)
+def test_attention_speed(timed: Timed, workload: CoreAttention) -> None:
+    timed(workload)
+
+
+@each(GroupedGemm)
+@uses(Parts)
+def test_grouped_gemm_speed(timed: Timed, workload: GroupedGemm) -> None:
     timed(workload)

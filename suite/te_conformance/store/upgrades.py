@@ -24,7 +24,13 @@ MOVED_TO_FULL: dict[str, str] = {
 RETIRED_CHECKS: dict[str, str] = {}
 
 # Workloads, as `target/workload-precision`. A retired one's check goes in the table above too.
-ADDED_WORKLOADS: dict[str, str] = {}
+ADDED_WORKLOADS: dict[str, str] = {
+    "te/step_llama-*": "0.3.0",
+    "te/step_moe-*": "0.3.0",
+    "te/update_*": "0.3.0",
+    "te/attention_*": "0.3.0",
+    "te/grouped_gemm_*": "0.3.0",
+}
 RETIRED_WORKLOADS: dict[str, str] = {}
 
 # The only release that did not record its version in baselines.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from te_conformance.spec import (
     BF16,
+    BLOCK_SCALING,
     CURRENT,
     DELAYED,
     IN_BLOCKS,
@@ -17,8 +18,19 @@ from te_conformance.spec import (
     TransformerLayer,
 )
 from te_conformance.store.timings import STEP, SWEEP, UNFUSED
-from te_conformance.timing.workloads import Cast, Gemm, Generation, Pass, Step, Workload
-from te_conformance.workloads import gpt
+from te_conformance.timing.workloads import (
+    BlockStep,
+    Cast,
+    CoreAttention,
+    Gemm,
+    Generation,
+    GroupedGemm,
+    Pass,
+    Step,
+    Update,
+    Workload,
+)
+from te_conformance.workloads import gpt, megatron
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,28 @@ def _casts_and_generation(device: str, side: int, size: gpt.Size, batch: int) ->
         yield Entry(generation, device, full=device == "cpu")
 
 
+# One layer of each model. DeepSeek-V3's has a quarter of its heads, and one GPU's share of experts.
+# The learning rate is so low that the experts keep their tokens while they are timed.
+_LAYER = replace(megatron.TRAINED, heads=32, channels=128, length=4096, batch=2, learning_rate=1e-7)
+_LAYERS = {
+    "llama": replace(_LAYER, width=4096, ffn=14336, groups=8),
+    "moe": replace(_LAYER, width=7168, ffn=2048, experts=8),
+}
+_EXPERT_ROWS = (1024, 512, 2048, 768, 256, 1536, 1280, 768)
+
+
+def _megatron() -> Iterator[Workload]:
+    for setup in megatron.CONTROLS + megatron.PUBLISHED:
+        # Published recipes recompute a few layers of many, and here there is only one.
+        rest = setup.precision, _LAYERS[setup.block], replace(setup, recomputed=0)
+        yield BlockStep(f"{STEP}{setup.block}", *rest)
+        yield Update(f"update_{setup.block}", *rest)
+    for block, size in _LAYERS.items():
+        yield CoreAttention(f"attention_{block}", BF16, getattr(size, block).heads, size.length)
+    for precision in (BF16, CURRENT, BLOCK_SCALING):
+        yield GroupedGemm("grouped_gemm_8x7168x4096", precision, _EXPERT_ROWS, Linear(7168, 4096))
+
+
 CATALOGUE = [
     *_gemms("cpu", 256, Linear(256, 512)),
     *_modules("cpu", 128, (64, 4)),
@@ -100,4 +134,5 @@ CATALOGUE = [
     *_steps("cuda", gpt.LARGE, batch=32, gib=(30, math.inf)),
     *_steps("cuda", gpt.LARGE, batch=4, gib=(9, 30)),
     *_casts_and_generation("cuda", 8192, gpt.STANDARD, batch=32),
+    *(Entry(workload, "cuda", full=True, gib=(30, math.inf)) for workload in _megatron()),
 ]

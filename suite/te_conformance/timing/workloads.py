@@ -5,6 +5,7 @@ A workload that is added, renamed or removed needs a line in `store/upgrades.py`
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from te_conformance.spec import (
     Format,
+    GroupedLinear,
     LayerNormLinear,
     LayerNormMLP,
     Linear,
@@ -19,9 +21,10 @@ from te_conformance.spec import (
     Norm,
     Precision,
 )
-from te_conformance.targets.base import Casts, Fp8Weights, Gemms, Target
+from te_conformance.targets.base import Casts, Fp8Weights, Gemms, Parts, Target
 from te_conformance.timing.timer import Rounds
-from te_conformance.workloads import gpt, sequences
+from te_conformance.workloads import gpt, megatron, sequences
+from te_conformance.workloads.megatron_blocks import Heads, core_attention
 from te_conformance.workloads.training import GENERATED, GIVEN, Trainer
 
 
@@ -129,18 +132,9 @@ class Pass(Workload):
             return target.build(spec, {name: draw(*s) / s[-1] ** 0.5 for name, s in shapes})
 
         module = nn.Sequential(*map(build, _parts(self.spec) if self.unfused else [self.spec]))
-        x = draw(*self.tokens, self.spec.width).requires_grad_()
+        x = draw(*self.tokens, self.spec.width)
         dy = draw(*self.tokens, getattr(self.spec, "out", self.spec.width))
-
-        def call() -> Tensor:
-            module.zero_grad()
-            x.grad = None
-            with target.autocast(self.precision.recipe):
-                y = module(x)
-            y.backward(dy)
-            return y.detach()
-
-        return Job(call)
+        return _both_passes(target, self.precision, module, [x], dy)
 
 
 @dataclass(frozen=True)
@@ -183,6 +177,125 @@ class Generation(Workload):
         prompts = sequences.draw(self.size.batch, GIVEN, torch.Generator().manual_seed(seed))
         prompts = prompts.to(target.device)
         return Job(lambda: model.generate(prompts, GENERATED), target.weight_bytes(model))
+
+
+@dataclass(frozen=True)
+class BlockStep(Workload):
+    """A training step of Megatron's blocks: two microbatches and the update."""
+
+    size: megatron.Size
+    setup: megatron.Setup
+
+    rounds = Step.rounds
+    unit = "tokens/s"
+
+    @property
+    def amount(self) -> float:
+        return self.size.batch * self.size.length
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        trainer = self.new_trainer(target, seed)
+        batch = trainer.batch()
+        return Job(lambda: trainer.step(batch))
+
+    def new_trainer(self, target: Target, seed: int) -> megatron.MegatronTrainer:
+        assert isinstance(target, Parts)
+        model = megatron.MegatronGPT(target, self.size, self.setup, seed, on_device=True)
+        return megatron.MegatronTrainer(model, seed)
+
+
+@dataclass(frozen=True)
+class Update(BlockStep):
+    """That step's update alone: clipping, FusedAdam and the cast into the model's parameters."""
+
+    rounds = Workload.rounds
+
+    @property
+    def amount(self) -> float:
+        return 0
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        trainer = self.new_trainer(target, seed)
+        draw = _drawer(target, self.precision, seed)
+        for parameter in trainer.parameters:  # Their norm is over 1, so they are clipped.
+            parameter.main_grad = draw(*parameter.shape)
+
+        def call() -> Tensor:
+            trainer.update()
+            return trainer.masters.shards[0].master
+
+        return Job(call)
+
+
+@dataclass(frozen=True)
+class CoreAttention(Workload):
+    """Causal attention's forward and backward pass, by the backend that TE chooses."""
+
+    heads: Heads
+    length: int
+
+    @property
+    def amount(self) -> float:
+        """Half of the scores are masked, and the backward pass is twice the forward one."""
+        channels = self.heads.key_channels + self.heads.value_channels
+        return 3e-12 * self.length**2 * self.heads.queries * channels
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        assert isinstance(target, Parts)
+        heads, module = self.heads, core_attention(target, self.heads)
+        draw = partial(_drawer(target, self.precision, seed), self.length, 1)
+        inputs = [
+            draw(heads.queries, heads.key_channels),
+            draw(heads.groups, heads.key_channels),
+            draw(heads.groups, heads.value_channels),
+        ]
+        dy = draw(heads.queries * heads.value_channels)
+        return _both_passes(target, self.precision, module, inputs, dy)
+
+
+@dataclass(frozen=True)
+class GroupedGemm(Workload):
+    """A GroupedLinear's forward and backward pass."""
+
+    rows: tuple[int, ...]
+    """Each expert's tokens."""
+    linear: Linear
+
+    @property
+    def amount(self) -> float:
+        return 6e-12 * sum(self.rows) * self.linear.width * self.linear.out
+
+    def prepare(self, target: Target, seed: int) -> Job:
+        draw, width, out = _drawer(target, self.precision, seed), self.linear.width, self.linear.out
+        spec = GroupedLinear(width, out, self.rows, bias="off")
+        module = target.build(
+            spec, {n: draw(*s) / width**0.5 for n, s in spec.parameters().items()}
+        )
+        x, dy = draw(sum(self.rows), width), draw(sum(self.rows), out)
+        return _both_passes(target, self.precision, module, [x], dy, list(self.rows))
+
+
+def _both_passes(
+    target: Target,
+    precision: Precision,
+    module: nn.Module,
+    inputs: list[Tensor],
+    dy: Tensor,
+    *arguments: object,
+) -> Job:
+    for x in inputs:
+        x.requires_grad_()
+
+    def call() -> Tensor:
+        module.zero_grad()
+        for x in inputs:
+            x.grad = None
+        with target.autocast(precision.recipe):
+            y = module(*inputs, *arguments)
+        y.backward(dy)
+        return y.detach()
+
+    return Job(call)
 
 
 def _drawer(target: Target, precision: Precision, seed: int) -> Callable[..., Tensor]:

@@ -41,7 +41,27 @@ STANDARD = Size(
 LARGE = Size("large", 2048, heads=16, layers=12, length=256, batch=32, learning_rate=3e-4, steps=60)
 
 
-class GPT(nn.Module):
+class LanguageModel(nn.Module):
+    """Maps [batch, sequence] tokens to their logits."""
+
+    def __init__(self, target: Target, size: Size, precision: Precision) -> None:
+        super().__init__()
+        self.target, self.size, self.precision = target, size, precision
+
+    def loss(self, sequences: Tensor) -> Tensor:
+        return F.cross_entropy(self(sequences[:, :-1]).flatten(0, 1), sequences[:, 1:].flatten())
+
+    @torch.no_grad()
+    def generate(self, prompts: Tensor, count: int) -> Tensor:
+        """Greedy continuations. The causal mask hides the padding on the right."""
+        given = prompts.shape[1]
+        tokens = F.pad(prompts, (0, count + -(given + count) % ROW_MULTIPLE))
+        for position in range(given, given + count):
+            tokens[:, position] = self(tokens)[:, position - 1].argmax(-1)
+        return tokens[:, given : given + count]
+
+
+class GPT(LanguageModel):
     """The layers run in `precision`; embeddings and head stay FP32.
 
     Weights are drawn on the CPU, so one seed gives one model on every target and device. A
@@ -58,12 +78,11 @@ class GPT(nn.Module):
         trained: Mapping[str, Tensor] | None = None,
         on_device: bool = False,
     ) -> None:
-        super().__init__()
-        self.target, self.size, self.precision = target, size, precision
+        super().__init__(target, size, precision)
         generator = torch.Generator(target.device if on_device else "cpu").manual_seed(seed)
 
         def weight(name: str, shape: tuple[int, ...]) -> Tensor:
-            return trained[name] if trained else _initial(name, shape, generator)
+            return trained[name] if trained else initial(name, shape, generator)
 
         def table(name: str, rows: int) -> nn.Parameter:
             return nn.Parameter(weight(name, (rows, size.width)).to(target.device, copy=True))
@@ -86,20 +105,8 @@ class GPT(nn.Module):
             x = self.layers(x.to(self.precision.dtype))
         return F.linear(F.layer_norm(x.float(), x.shape[-1:]), self.head)
 
-    def loss(self, sequences: Tensor) -> Tensor:
-        return F.cross_entropy(self(sequences[:, :-1]).flatten(0, 1), sequences[:, 1:].flatten())
 
-    @torch.no_grad()
-    def generate(self, prompts: Tensor, count: int) -> Tensor:
-        """Greedy continuations. The causal mask hides the padding on the right."""
-        given = prompts.shape[1]
-        tokens = F.pad(prompts, (0, count + -(given + count) % ROW_MULTIPLE))
-        for position in range(given, given + count):
-            tokens[:, position] = self(tokens)[:, position - 1].argmax(-1)
-        return tokens[:, given : given + count]
-
-
-def _initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+def initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     if len(shape) == 2:
         return torch.randn(shape, generator=generator, device=generator.device).mul_(WEIGHT_STD)
     return torch.full(shape, float(name.endswith("weight")), device=generator.device)

@@ -49,6 +49,8 @@ class Moe:
     heads: Heads
     experts: int
     top_k: int
+    fused_permutation: bool = True
+    """Whether TE's Triton kernels sort the tokens, or PyTorch does. Megatron offers both."""
 
 
 class LlamaBlock(nn.Module):
@@ -83,8 +85,9 @@ class MoeBlock(nn.Module):
         super().__init__()
         self.top_k, experts, width = sizes.top_k, sizes.experts, sizes.width
         self.choose = target.part("fused_topk_with_score_function")
-        self.permute = target.part("moe_permute_with_probs")
-        self.unpermute = target.part("moe_unpermute")
+        fused = sizes.fused_permutation
+        self.permute = target.part("moe_permute_with_probs") if fused else _permute
+        self.unpermute = target.part("moe_unpermute") if fused else _unpermute
         linear |= {"bias": False, "params_dtype": dtype, "device": device}
         norm = {"normalization": "RMSNorm", "eps": NORM_EPS}
         self.attention = SelfAttention(target, width, sizes.heads, norm, linear)
@@ -155,3 +158,14 @@ def swiglu(x: Tensor) -> Tensor:
     """Megatron has its own, and does not use TE's."""
     gate, value = x.chunk(2, -1)
     return F.silu(gate) * value
+
+
+def _permute(
+    tokens: Tensor, probs: Tensor, chosen: Tensor, num_out_tokens: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    experts, places = chosen.T.nonzero(as_tuple=True)
+    return tokens.index_select(0, places), probs[places, experts], places
+
+
+def _unpermute(rows: Tensor, places: Tensor, restore_shape: torch.Size) -> Tensor:
+    return rows.new_zeros(restore_shape).index_add(0, places, rows)

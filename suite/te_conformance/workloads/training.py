@@ -1,4 +1,4 @@
-"""Trains the GPT and records its losses, scales and amaxes."""
+"""Trains a language model and records its losses, scales and amaxes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from te_conformance.spec import Precision
 from te_conformance.workloads import sequences
-from te_conformance.workloads.gpt import GPT, Size
+from te_conformance.workloads.gpt import LanguageModel, Size
 
 SEED = 1234
 PROMPTS, GIVEN, GENERATED = 32, 8, 24
@@ -17,10 +17,13 @@ LAST_STEPS = 10
 
 
 class Trainer:
-    def __init__(self, model: GPT, seed: int = SEED) -> None:
+    def __init__(self, model: LanguageModel, seed: int = SEED) -> None:
         self.model = model
-        self.optimizer = torch.optim.AdamW(model.parameters(), lr=model.size.learning_rate)
+        self.optimizer = self.new_optimizer()
         self.generator = torch.Generator().manual_seed(seed)
+
+    def new_optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.model.parameters(), lr=self.model.size.learning_rate)
 
     def batch(self) -> Tensor:
         size = self.model.size
@@ -58,8 +61,8 @@ class Run:
 Trained = Callable[[Size, Precision], Run]
 
 
-def train(model: GPT, progress: Callable[[str], None], seed: int = SEED) -> Run:
-    trainer, steps = Trainer(model, seed), model.size.steps
+def train(trainer: Trainer, progress: Callable[[str], None], seed: int = SEED) -> Run:
+    model, steps = trainer.model, trainer.model.size.steps
     losses, scales, amaxes = [], [], []
     for step in range(1, steps + 1):
         losses.append(trainer.step(trainer.batch()).item())
@@ -75,7 +78,7 @@ def _by_name(steps: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([step[name] for step in steps]).cpu() for name in steps[0]}
 
 
-def count_continued(model: GPT, seed: int = SEED) -> int:
+def count_continued(model: LanguageModel, seed: int = SEED) -> int:
     generator = torch.Generator().manual_seed(seed + 1)
     wanted = sequences.draw(PROMPTS, GIVEN + GENERATED, generator).to(model.target.device)
     got = model.eval().generate(wanted[:, :GIVEN], GENERATED)
