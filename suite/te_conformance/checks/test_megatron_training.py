@@ -19,6 +19,7 @@ from te_conformance.workloads.megatron import (
     Setup,
     TrainedAs,
 )
+from te_conformance.workloads.training import PROMPTS
 from te_conformance.workloads.training_stack import Trace, numbered
 
 pytestmark = [
@@ -39,8 +40,11 @@ def each(setups: list[Setup]) -> pytest.MarkDecorator:
 def test_megatron_blocks_learn_the_task(
     trained_as: TrainedAs, setup: Setup, expect: Expectations
 ) -> None:
-    loss, floor = trained_as(setup).final_loss, sequences.loss_floor(TRAINED.length)
-    expect(judge.judge_loss(loss, TRAINED.name, floor, sequences.LOSS_WITHOUT_ATTENTION))
+    run, floor = trained_as(setup), sequences.loss_floor(TRAINED.length)
+    expect(
+        judge.judge_loss(run.final_loss, TRAINED.name, floor, sequences.LOSS_WITHOUT_ATTENTION),
+        judge.judge_continuations(run.continued, PROMPTS, TRAINED.name),
+    )
 
 
 @pytest.mark.full

@@ -22,7 +22,7 @@ class Limits:
 LIMITS = {
     "small": Limits(loss=0.3, continued=30, gap=0.1),
     "standard": Limits(loss=0.9, continued=20, gap=0.2),
-    "megatron": Limits(loss=0.6, continued=8, gap=0.1),
+    "megatron": Limits(loss=0.5, continued=12, gap=0.05),
 }
 
 RECENT_STEPS = 20

@@ -82,7 +82,7 @@ class GPT(LanguageModel):
         generator = torch.Generator(target.device if on_device else "cpu").manual_seed(seed)
 
         def weight(name: str, shape: tuple[int, ...]) -> Tensor:
-            return trained[name] if trained else initial(name, shape, generator)
+            return trained[name] if trained else _initial(name, shape, generator)
 
         def table(name: str, rows: int) -> nn.Parameter:
             return nn.Parameter(weight(name, (rows, size.width)).to(target.device, copy=True))
@@ -106,7 +106,7 @@ class GPT(LanguageModel):
         return F.linear(F.layer_norm(x.float(), x.shape[-1:]), self.head)
 
 
-def initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+def _initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     if len(shape) == 2:
         return torch.randn(shape, generator=generator, device=generator.device).mul_(WEIGHT_STD)
     return torch.full(shape, float(name.endswith("weight")), device=generator.device)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from te_conformance.spec import BF16, CURRENT, NORM_EPS, Precision, Recipe
-from te_conformance.targets.base import Parts, load_weights
+from te_conformance.targets.base import Parts
 from te_conformance.workloads import gpt
 from te_conformance.workloads.master_weights import MasterWeights
 from te_conformance.workloads.megatron_blocks import Heads, Llama, LlamaBlock, Moe, MoeBlock
@@ -107,26 +107,31 @@ class MegatronGPT(gpt.LanguageModel):
         self.setup, recipe = setup, setup.precision.recipe
         kind: Any = MoeBlock if setup.block == "moe" else LlamaBlock
         place: dict[str, Any] = {"dtype": self.precision.dtype, "device": target.device}
-        block = partial(kind, target, getattr(size, setup.block), **place)
-        with target.storing(recipe if setup.fp8_parameters else None):
-            layers = [block(fuse_wgrad_accumulation=True) for _ in range(size.layers)]
+        generator = torch.Generator(target.device if on_device else "cpu").manual_seed(seed)
+
+        def draw(weight: Tensor) -> None:
+            drawn = torch.randn(weight.shape, generator=generator, device=generator.device)
+            weight.data.copy_(drawn * gpt.WEIGHT_STD)
+
+        linear = {"init_method": draw, "fuse_wgrad_accumulation": True} | place
+        stored = recipe if setup.fp8_parameters else None
+        with target.storing(stored, preserve_high_precision_init_val=True):
+            layers = [
+                kind(target, getattr(size, setup.block), **linear) for _ in range(size.layers)
+            ]
         for layer in layers:  # Megatron sets the attribute, which TE reads from 2.6 on.
             layer.attention.proj.save_original_input = bool(recipe and recipe.scaling != "delayed")
         self.layers = nn.ModuleList(layers)
-        self.norm = target.part("RMSNorm")(size.width, eps=NORM_EPS, **place)
+        norm = {"eps": NORM_EPS, "zero_centered_gamma": setup.block == "llama"}
+        self.norm = target.part("RMSNorm")(size.width, **norm, **place)
         self.tokens = nn.Parameter(torch.empty(VOCABULARY, size.width, **place))
         self.head = nn.Parameter(torch.empty(VOCABULARY, size.width, **place))
         self.cross_entropy = _cross_entropy
         if setup.fused_loss and size.triton:
             self.cross_entropy = target.part("parallel_cross_entropy")
-
-        generator = torch.Generator(target.device if on_device else "cpu").manual_seed(seed)
-        weights = {  # Norms keep TE's initial weights, which differ if they are zero-centred.
-            name: gpt.initial(name, p.shape, generator) if p.ndim == 2 else p.detach()
-            for name, p in self.named_parameters()
-            if p.numel()
-        }
-        load_weights(self, weights)
+        for name, weight in self.named_parameters():
+            if name.endswith(("tokens", "head", "router")):
+                draw(weight)
 
     def forward(self, tokens: Tensor, first: bool | None = None) -> Tensor:
         x = F.embedding(tokens.T, self.tokens)
