@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from te_conformance.checks.compiling import skip_without_a_compiler
 from te_conformance.checks.rows import Grid
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.training import largest_value
@@ -72,7 +73,9 @@ def trained_as(target: Parts, machine: Machine, train_once: TrainOnce) -> Traine
 
 
 @pytest.fixture
-def process_group() -> Iterator[None]:
+def megatron_ready(machine: Machine) -> Iterator[None]:
+    """Megatron's step needs Triton's kernels and a process group."""
+    skip_without_a_compiler(machine)
     with one_rank():
         yield
 

@@ -27,7 +27,7 @@ pytestmark = [
     pytest.mark.fp8,
     pytest.mark.training,
     uses(Parts),
-    pytest.mark.usefixtures("process_group"),
+    pytest.mark.usefixtures("megatron_ready"),
 ]
 
 

@@ -70,14 +70,14 @@ def test_generation_speed(timed: Timed, workload: Generation) -> None:
 
 @each(BlockStep)
 @uses(Parts)
-@pytest.mark.usefixtures("process_group")
+@pytest.mark.usefixtures("megatron_ready")
 def test_megatron_step_speed(timed: Timed, workload: BlockStep) -> None:
     timed(workload)
 
 
 @each(Update)
 @uses(Parts)
-@pytest.mark.usefixtures("process_group")
+@pytest.mark.usefixtures("megatron_ready")
 def test_optimizer_speed(timed: Timed, workload: Update) -> None:
     timed(workload)
 

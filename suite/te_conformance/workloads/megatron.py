@@ -145,7 +145,9 @@ class MegatronGPT(gpt.LanguageModel):
 
     def loss(self, sequences: Tensor, first: bool | None = None) -> Tensor:
         logits = self(sequences[:, :-1], first).transpose(0, 1)
-        return self.cross_entropy(logits, sequences[:, 1:].T.contiguous()).mean()
+        # For one sequence `contiguous` would keep strides that TE misreads. Megatron avoids them.
+        labels = sequences[:, 1:].T.clone(memory_format=torch.contiguous_format)
+        return self.cross_entropy(logits, labels).mean()
 
 
 class MegatronTrainer(Trainer):

@@ -70,7 +70,8 @@ def train(trainer: Trainer, progress: Callable[[str], None], seed: int = SEED) -
         scales.append({name: state.scale.clone() for name, state in states.items()})
         amaxes.append({name: state.history[-1].clone() for name, state in states.items()})
         progress(f"step {step}/{steps}, loss {losses[-1]:.3f}")
-    weights = {name: p.detach().cpu() for name, p in model.named_parameters() if p.numel()}
+    named = model.named_parameters()  # `float` dequantizes an FP8 parameter.
+    weights = {name: p.detach().float().to("cpu", p.dtype) for name, p in named if p.numel()}
     return Run(losses, _by_name(scales), _by_name(amaxes), count_continued(model, seed), weights)
 
 
