@@ -206,7 +206,7 @@ class MegatronTrainer(Trainer):
         self.masters.write_back()
 
     def weights(self) -> dict[str, Tensor]:
-        names = {p: name for name, p in self.model.named_parameters()}
+        names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         return {names[shard.parameter]: shard.master.clone() for shard in self.masters.shards}
 
     def save(self) -> bytes:
