@@ -13,7 +13,7 @@ from statistics import median
 from te_conformance.store.baselines import Conditions, Entry, Run
 from te_conformance.timing import verdict as timing
 from te_conformance.timing.catalogue import CATALOGUE
-from te_conformance.timing.workloads import Step
+from te_conformance.timing.workloads import BlockStep, CoreAttention, GroupedGemm, Step
 
 CONDITIONS = Conditions(stack={"TE": "2.5"}, flags={}, seed=1, host_cpu="A", power_limit_w=700)
 
@@ -78,6 +78,7 @@ def steps_among_benchmarks(level):
         for each in CATALOGUE
         if each.device == "cuda" and each.gib[0] <= 80 < each.gib[1]
         if level == "full" or not each.full
+        if not isinstance(each.workload, BlockStep | CoreAttention | GroupedGemm)
     ]
 
 

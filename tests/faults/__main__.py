@@ -17,6 +17,7 @@ ONLY_AT_FULL = {
     "test_a_huge_parameter_is_clipped_and_updated_to_its_end",
     "test_a_huge_batch_of_tokens_keeps_its_last_rows",
     "test_cross_entropy_of_a_split_vocabulary_equals_the_whole",
+    "test_megatron_blocks_in_fp8_track_bf16",
 }
 
 

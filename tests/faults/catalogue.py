@@ -10,6 +10,7 @@ from faults import (  # noqa: F401
     in_options,
     in_ranks,
     in_scaled_mm,
+    in_steps,
     in_te_python,
     in_torch_target,
     in_update,

@@ -120,6 +120,10 @@ def _call(func, args, kwargs):
     materializes = name.endswith("_like") and kwargs.get("device") is not None
     if name == "_parse_to" or (not materializes and any(tensor.is_meta for tensor in tensors)):
         return func(*args, **kwargs)
+    if func is torch.device and args and isinstance(args[0], int):  # A bare number means a GPU.
+        return func("cuda", *args)
+    if name == "type" and len(args) == 1 and not kwargs and _where(args[0]) != HOST:
+        return func(*args).replace("torch.", "torch.cuda.")
     if name in _ANSWERS and tensors:
         return _ANSWERS[name](_where(tensors[0]))
     if name in ("to", "cuda", "cpu"):
@@ -179,6 +183,8 @@ def _common_device(name, tensors):
 
 def _moved(name, tensor, *args, copy=False, **kwargs):
     if name == "to":
+        if isinstance(kwargs.get("device"), int):
+            kwargs["device"] = torch.device("cuda", kwargs["device"])
         device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
         like = next(iter(_tensors(args)), tensor if device is None else None)
         at = _number(device) if like is None else _where(like)

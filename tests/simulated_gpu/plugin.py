@@ -1,7 +1,7 @@
 """Importing this, as `pytest -p simulated_gpu.plugin` does, gives the process its card."""
 
 import os
-from functools import partial
+from functools import partial, partialmethod
 
 import pytest
 import torch
@@ -20,7 +20,15 @@ def _over_gloo(init, backend=None, *args, **kwargs):
     return init("gloo", *args, **kwargs)
 
 
+def _one_by_one(gather, group, outputs, inputs, *options):
+    """Unlike NCCL, gloo would convert them all to the first one's dtype."""
+    for output, own in zip(outputs, inputs, strict=True):
+        (work := gather(group, [output], [own], *options)).wait()
+    return work
+
+
 vars(torch.cuda).update(runtime.functions(CARD), SIMULATED=True)
+torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
 ao.import_problem = lambda: "it cannot run on a simulated GPU"
 torch.version.cuda = "13.0"
 torch.jit.script = lambda function: function  # TorchScript would run past the mode.
@@ -28,6 +36,10 @@ torch.Generator = devices.Generator
 torch.Tensor._make_wrapper_subclass = partial(_wrapper_on_cpu, torch.Tensor._make_wrapper_subclass)
 torch.autograd._engine_run_backward = devices.backward_pass(torch.autograd._engine_run_backward)
 torch.distributed.init_process_group = partial(_over_gloo, torch.distributed.init_process_group)
+_group = torch.distributed.ProcessGroup
+_group.all_gather_single_coalesced = partialmethod(
+    partial(_one_by_one, _group.all_gather_single_coalesced)
+)
 torch.UntypedStorage.clone = memory.cloned(torch.UntypedStorage.clone)
 torch.serialization.register_package(0, memory.saved_location, memory.restored)
 nvml.install(pytest.MonkeyPatch(), CARD)

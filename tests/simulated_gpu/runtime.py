@@ -52,6 +52,8 @@ def functions(card):
         "is_bf16_supported": lambda **_: major >= 8,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+        "default_generators": (torch.default_generator,) * card.count,
+        "_lazy_call": lambda function, **_: function(),
         "manual_seed": torch.default_generator.manual_seed,
         "memory_allocated": lambda device=None: memory.Allocation.allocated,
         "max_memory_allocated": lambda device=None: memory.Allocation.peak,

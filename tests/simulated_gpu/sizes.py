@@ -5,8 +5,18 @@ from dataclasses import replace
 from te_conformance.checks.cases import Case
 from te_conformance.spec import Linear
 from te_conformance.timing import timer
-from te_conformance.timing.workloads import Cast, Gemm, Generation, Pass, Step
-from te_conformance.workloads import gpt, soak
+from te_conformance.timing.workloads import (
+    BlockStep,
+    Cast,
+    CoreAttention,
+    Gemm,
+    Generation,
+    GroupedGemm,
+    Pass,
+    Step,
+    Update,
+)
+from te_conformance.workloads import gpt, megatron, soak
 from te_conformance.workloads.permuting import Dispatch
 
 _TIMED_GPT = replace(gpt.SMALL, layers=1, batch=2)
@@ -17,7 +27,7 @@ def shrink_constants():
     soak.SHAPES["cuda"] = soak.SHAPES["cpu"]
     timer.L2_FLUSH_BYTES, timer.KERNEL_WARMUP, timer.KERNEL_DURATION = 4, 1e-9, 1e-9
     timer.HOST_ROUNDS = 1
-    for kind in (Cast, Gemm, Generation, Pass, Step):
+    for kind in (BlockStep, Cast, CoreAttention, Gemm, Generation, GroupedGemm, Pass, Step, Update):
         kind.rounds = replace(kind.rounds, warmup=1, timed=3)
 
 
@@ -27,6 +37,12 @@ def shrunk(name, value):
             return gpt.SMALL
         case Step() | Generation():
             return replace(value, size=_TIMED_GPT)
+        case BlockStep():
+            return replace(value, size=replace(megatron.RESUMED, layers=1, triton=False))
+        case CoreAttention():
+            return replace(value, length=32)
+        case GroupedGemm():
+            return replace(value, rows=(32, 16, 48), linear=Linear(128, 256))
         case Gemm():
             return replace(value, tokens=128, linear=Linear(128, 256))
         case Dispatch():

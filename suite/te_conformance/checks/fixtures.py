@@ -14,7 +14,7 @@ from te_conformance.machine.description import Machine
 from te_conformance.spec import Precision
 from te_conformance.store.known_issues import Issue
 from te_conformance.store.results import Evidence, Operand, Training
-from te_conformance.targets.base import Configurable, Parts, Target
+from te_conformance.targets.base import Parts, Target
 from te_conformance.workloads.gpt import GPT, Size
 from te_conformance.workloads.grid_search import Search
 from te_conformance.workloads.master_weights import one_rank
@@ -25,6 +25,7 @@ from te_conformance.workloads.megatron import (
     Setup,
     TrainedAs,
 )
+from te_conformance.workloads.ranks import Ranks
 from te_conformance.workloads.training import SEED, Run, Trained, Trainer, train
 from te_conformance.workloads.training_stack import StackBuilder
 
@@ -92,7 +93,7 @@ def searches() -> dict[str, Search]:
 
 @pytest.fixture
 def grid(
-    target: Configurable,
+    target: Parts,
     searches: dict[str, Search],
     known_issues: list[Issue],
     seed: int,
@@ -100,6 +101,15 @@ def grid(
 ) -> Grid:
     """One search serves all rows, so that each smaller row runs only once."""
     return Grid(searches.setdefault(target.name, Search(target, seed, known_issues)), expect)
+
+
+@pytest.fixture(scope="module")
+def ranks(machine: Machine, plugins: list[str]) -> Iterator[Ranks]:
+    gpu = machine.gpu
+    # In exclusive-process mode, no rank can open the GPU that pytest holds.
+    started = Ranks("cuda" if gpu else "cpu", plugins, first_gpu=int(bool(gpu and gpu.exclusive)))
+    yield started
+    started.close()
 
 
 def _curves(run: Run, size: Size, precision: Precision, label: str) -> Training:

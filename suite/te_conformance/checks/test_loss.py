@@ -7,7 +7,6 @@ import torch
 
 from te_conformance.checks.compiling import skip_without_a_compiler
 from te_conformance.checks.marks import uses
-from te_conformance.checks.test_several_ranks import ranks  # noqa: F401
 from te_conformance.judge.measure import Expectations
 from te_conformance.machine.description import Machine
 from te_conformance.spec import BF16, FP32, Precision
@@ -92,7 +91,7 @@ def test_cross_entropy_keeps_the_gradient_of_a_confident_token(
 )
 def test_cross_entropy_of_a_split_vocabulary_equals_the_whole(
     target: Parts,
-    ranks: Ranks,  # noqa: F811
+    ranks: Ranks,
     case: Loss,
     precision: Precision,
     seed: int,

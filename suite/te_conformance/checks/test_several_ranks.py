@@ -1,6 +1,5 @@
 """Distributed training: ranks agree on their scales, and match a single-process run."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -13,7 +12,6 @@ from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.shards import up_to_first_miss
 from te_conformance.judge.statistically import judge_tensor
-from te_conformance.machine.description import Machine
 from te_conformance.reference import scaling
 from te_conformance.reference.arithmetic import Ideal
 from te_conformance.reference.formats import E4M3, E5M2
@@ -28,15 +26,6 @@ from te_conformance.workloads.sharding import LAYERS, Sharding
 from te_conformance.workloads.training_stack import PARTS, TrainingStack
 
 pytestmark = [pytest.mark.distributed, pytest.mark.fp8, uses(Linear)]
-
-
-@pytest.fixture(scope="module")
-def ranks(machine: Machine, plugins: list[str]) -> Iterator[Ranks]:
-    gpu = machine.gpu
-    # In exclusive-process mode, no rank can open the GPU that pytest holds.
-    started = Ranks("cuda" if gpu else "cpu", plugins, first_gpu=int(bool(gpu and gpu.exclusive)))
-    yield started
-    started.close()
 
 
 @pytest.mark.parametrize("precision", [DELAYED])

@@ -80,7 +80,7 @@ def _limits(axes: Axes, results: Results) -> None:
 
 def _losses(axes: Axes, runs: Sequence[tuple[str, Training]]) -> None:
     for target, run in runs:
-        style = "--" if run.precision == "bf16" else "-"
+        style = "--" if run.precision.endswith("bf16") else "-"
         axes.plot(_gaps(run.losses), style, linewidth=1, label=f"{target} {run.precision}")
     axes.set(xlabel="step", ylabel="loss")
 

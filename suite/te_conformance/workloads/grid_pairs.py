@@ -20,7 +20,7 @@ from te_conformance.spec import LayerNormMLP, Linear, ModuleSpec, Norm, Transfor
 from te_conformance.spec.grid import Row
 from te_conformance.spec.models import SizedRow
 from te_conformance.spec.options import ATTENDING, DROPOUT, GROUPED, NORMS
-from te_conformance.targets.base import Configurable
+from te_conformance.targets.base import Parts
 from te_conformance.workloads.grid_blocks import HEADS, OUT, WIDTH, Block, gaussian, tokens_of
 from te_conformance.workloads.grid_model import fill, gradient_of, new_block
 from te_conformance.workloads.grid_sized import SampledTraining, split_k_slack
@@ -32,7 +32,7 @@ FEWEST_ELEMENTS = 16
 ONE_GEMM = ("Linear", "ops.Linear", *GROUPED)
 
 
-def judge_row(target: Configurable, row: Row, seed: int) -> list[Measure]:
+def judge_row(target: Parts, row: Row, seed: int) -> list[Measure]:
     sized = isinstance(row, SizedRow)  # Too large for a whole float64 pass.
     training = SampledTraining if sized else Training
     with (
@@ -66,7 +66,7 @@ def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Meas
     yield Measure("results that are not finite", broken, "all inputs are finite and small", high=0)
 
 
-def _against_the_reference(target: Configurable, row: Row, seed: int) -> list[Measure]:
+def _against_the_reference(target: Parts, row: Row, seed: int) -> list[Measure]:
     """One block and one batch, without dropout, and with delayed scales that have settled."""
     target.reset()
     block = new_block(target, row).train(not row.has(DROPOUT))

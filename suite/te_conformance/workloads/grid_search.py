@@ -14,7 +14,7 @@ from te_conformance.machine.detection import cuda_error
 from te_conformance.spec.grid import PRECISIONS, Row
 from te_conformance.spec.options import OPTIONS
 from te_conformance.store.known_issues import Issue
-from te_conformance.targets.base import Configurable, Unavailable
+from te_conformance.targets.base import Parts, Unavailable
 from te_conformance.workloads.grid_pairs import judge_row
 
 SHOWN_FRAMES = 3
@@ -38,7 +38,7 @@ class Findings:
 
 
 class Search:
-    def __init__(self, target: Configurable, seed: int, issues: list[Issue]) -> None:
+    def __init__(self, target: Parts, seed: int, issues: list[Issue]) -> None:
         self.target, self.seed, self.issues = target, seed, issues
         self.trials: dict[Row, Trial] = {}
         self.smallest: list[Row] = []

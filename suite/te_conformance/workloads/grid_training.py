@@ -19,7 +19,7 @@ from te_conformance.judge.measure import Measure
 from te_conformance.spec import CURRENT, DELAYED, Recipe
 from te_conformance.spec.grid import Row
 from te_conformance.spec.options import DROPOUT, NORMS
-from te_conformance.targets.base import Configurable, Work
+from te_conformance.targets.base import Parts, Work
 from te_conformance.workloads.grid_blocks import Block, gaussian, size_of, tokens_of
 from te_conformance.workloads.grid_model import Model, gradient_of
 
@@ -49,7 +49,7 @@ class Batch:
 
 
 class Training:
-    def __init__(self, target: Configurable, row: Row, seed: int, accumulate: bool = True) -> None:
+    def __init__(self, target: Parts, row: Row, seed: int, accumulate: bool = True) -> None:
         """Unless it is to `accumulate` them, it keeps each microbatch's gradients apart."""
         self.target, self.row, self.seed, self.accumulate = target, row, seed, accumulate
         self.has, self.recipe, self.trace = row.has, row.precision.recipe, Trace()
@@ -232,7 +232,7 @@ class Training:
         ]
 
 
-def amp(target: Configurable, row: Row) -> AbstractContextManager[object]:
+def amp(target: Parts, row: Row) -> AbstractContextManager[object]:
     if not row.has("torch.autocast"):
         return nullcontext()
     # A graph's capture needs the cache of cast weights to be off.
