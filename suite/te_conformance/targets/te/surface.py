@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ NAMESPACES = {
     "recipe.": "common.recipe",
 }
 """For each prefix of a name, the part of TE that has it."""
+SUBMODULES = ("attention.rope", "router", "tensor.utils")
+"""Trainers import functions from these too. Older releases lack some."""
 _FOREIGN = {*sys.stdlib_module_names, "packaging", "pydantic", "torch"}
 _OPERATION_BASES = {"BasicOperation", "FusedOperation"}
 # A whole string that is not being assigned to.
@@ -36,12 +39,21 @@ def entries() -> list[str]:
 
 
 def names() -> dict[str, Any]:
-    return {
+    exported = {
         prefix + name: thing
         for prefix, part in NAMESPACES.items()
         for name, thing in vars(_import(part)).items()
         if not (name.startswith("_") or inspect.ismodule(thing) or _package(thing) in _FOREIGN)
     }
+    return exported | {name: f for part in SUBMODULES for name, f in _functions_of(part)}
+
+
+def _functions_of(part: str) -> Iterator[tuple[str, Any]]:
+    with suppress(ModuleNotFoundError):
+        module = _import(f"pytorch.{part}")
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            if function.__module__ == module.__name__ and not name.startswith("_"):
+                yield f"{part}.{name}", function
 
 
 def with_forward(public: dict[str, Any]) -> Iterator[tuple[str, Any]]:
