@@ -12,6 +12,8 @@ from faults.running import run_checks
 # One of each kind that the suite's own tests do not plant.
 QUICK = ["ties_round_away", "history_loses_an_entry", "gradient_history_not_loaded", "ragged_edge"]
 ONLY_AT_FULL = {
+    "test_a_quantized_parameter_reads_as_its_values",
+    "test_a_copy_of_a_quantized_parameter_outlasts_an_update",
     "test_a_huge_cast_reaches_its_last_element",
     "test_rope_reaches_the_end_of_a_long_context",
     "test_a_huge_parameter_is_clipped_and_updated_to_its_end",

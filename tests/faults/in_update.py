@@ -150,3 +150,24 @@ def initial_values_are_not_kept(asked):
 def step_does_not_reach_the_parameter(quantize, parameter, values, **options):
     """Adam updates its master weights and never casts them back"""
     return parameter
+
+
+@fault(
+    TE_PYTHON,
+    f"{_TE}:Float8Tensor.dequantize",
+    "test_a_quantized_parameter_reads_as_its_values",
+)
+def shard_dequantizes_without_its_scale(dequantize, tensor, **options):
+    """A part of an FP8 parameter loses its scale"""
+    values = dequantize(tensor, **options)
+    return values if tensor.shape == (256, 384) else values / tensor._scale_inv
+
+
+@fault(
+    TE_PYTHON,
+    f"{_TE}:Float8Tensor.clone",
+    "test_a_copy_of_a_quantized_parameter_outlasts_an_update",
+)
+def clone_shares_its_data(clone, tensor):
+    """The clone of an FP8 tensor shares its bytes"""
+    return tensor.detach()
