@@ -5,7 +5,17 @@ import sys
 from collections.abc import Sequence
 
 from te_conformance import __version__
-from te_conformance.cli import audit, baselines, coverage, doctor, known_issues, nodes, reports, run
+from te_conformance.cli import (
+    audit,
+    baselines,
+    coverage,
+    doctor,
+    known_issues,
+    models,
+    nodes,
+    reports,
+    run,
+)
 from te_conformance.store.files import BadFile
 
 
@@ -24,7 +34,7 @@ def _other_command(args: list[str]) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help="run the checks; takes pytest's arguments")
-    for part in (doctor, known_issues, coverage, reports, baselines, nodes, audit):
+    for part in (doctor, models, known_issues, coverage, reports, baselines, nodes, audit):
         part.add_to(commands)
     options, rest = parser.parse_known_args(args)
     if rest and "pytest_args" not in options:

@@ -9,6 +9,7 @@ pytest_plugins = [
         "session",
         "selection",
         "known_issues",
+        "models",
         "fixtures",
         "baselines",
         "timed",

@@ -9,6 +9,7 @@ from te_conformance.cli.values import duration, gpu_count
 from te_conformance.machine.capabilities import WHY_NOT, dotted
 from te_conformance.spec import BLOCK_RECIPES
 from te_conformance.spec.grid import Row
+from te_conformance.spec.models import SizedRow
 from te_conformance.targets.registry import TARGETS
 
 REQUIREMENTS = [*WHY_NOT, "baseline"]
@@ -32,6 +33,7 @@ MARKERS = SUBJECTS | {
         name: f"a block recipe; TE needs compute capability {dotted(blocks.capability)}"
         for name, blocks in BLOCK_RECIPES.items()
     },
+    "model": "a layer of the model that --model names",
     "full": "exists only at --level full",
     "only_on(device, gib=(low, high))": "exists only on 'cuda' or 'cpu', with this much memory",
     "uses": "exists only for targets that offer its modules, recipes and protocols",
@@ -68,6 +70,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="append",
         default=[],
         help="a file or folder of your own checks, to run beside ours; write it as --checks=PATH",
+    )
+    add(
+        "--model",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="a Hugging Face config or a model file, whose layers take the place of the stock "
+        "numerics, grid and benchmarks; repeatable; write it as --model=FILE",
     )
     add(
         "--row",
@@ -111,7 +122,7 @@ def seed(text: str) -> int:
 
 def row(text: str) -> Row:
     try:
-        return Row.parse(text)
+        return SizedRow.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 

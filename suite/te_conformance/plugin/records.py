@@ -127,6 +127,8 @@ def _rerun(item: pytest.Item) -> str:
     command += [f"--level={option.level}", f"--seed={option.seed}"]
     command += [f"--target={target_of(item).name}"] * bool(option.target) + ["--cpu"] * option.cpu
     command += [f"--known-issues={path}" for path in option.known_issues]
+    if item.get_closest_marker("model"):
+        command += [f"--model={path}" for path in option.model]
     if "row" in fixtures and option.row:
         command.append(f"--row={parameters(item)['row']}")
     if "timed" in fixtures:

@@ -14,12 +14,15 @@ from te_conformance.paths import CHECKS
 from te_conformance.plugin.session import CONTEXT, NOTES
 from te_conformance.spec import ModuleSpec, Precision, Recipe, label
 from te_conformance.spec.grid import Row
+from te_conformance.spec.models import Sized
 from te_conformance.targets import base
 
 TARGET_NAME = "te_conformance_target_name"
 """The parameter behind the `target` fixture."""
 DEFINED = pytest.StashKey[list[pytest.Item]]()
 """Every collected check, also those of another level or device."""
+STOCK = {"numerics", "grid", "benchmark"}
+"""The checks that a model's own layers replace."""
 
 
 def is_check(item: pytest.Item) -> bool:
@@ -130,6 +133,8 @@ def _admit(item: pytest.Item) -> bool:
     markers = {marker.name for marker in item.iter_markers()}
     if "full" in markers and level != "full":
         return False
+    if not is_custom(item) and not _suits_the_model(item, markers):
+        return False
     if not all(_is_on(context.machine, *m.args, **m.kwargs) for m in item.iter_markers("only_on")):
         return False
     lacking = base.lacking(
@@ -142,6 +147,13 @@ def _admit(item: pytest.Item) -> bool:
     if reason := skip_reason(context.machine, markers) or reason:
         item.add_marker(pytest.mark.skip(reason=reason))
     return True
+
+
+def _suits_the_model(item: pytest.Item, markers: set[str]) -> bool:
+    option = item.config.option
+    if "model" in markers:  # Without a case, pytest leaves one with a placeholder.
+        return any(isinstance(value, Sized | Row) for value in parameters(item).values())
+    return not (option.model and markers & STOCK) or parameters(item).get("row") in option.row
 
 
 def _is_on(machine: Machine, device: str, gib: tuple[float, float] = (0, math.inf)) -> bool:

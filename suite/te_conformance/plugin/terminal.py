@@ -8,7 +8,7 @@ import pytest
 
 from te_conformance.plugin.records import check_in
 from te_conformance.plugin.verdict import VERDICT, Verdict
-from te_conformance.report import terminal, timings
+from te_conformance.report import models, terminal, timings
 from te_conformance.store.results import Check
 from te_conformance.timing.saved_runs import is_ours
 
@@ -67,9 +67,10 @@ class Terminal:
 
     def _timings(self, checks: list[Check]) -> list[str]:
         results = [result for check in checks for result in check.evidence.timings]
+        layers = timings.aligned(models.speed_rows(self.verdict.ending.layers))
         if self.verbose:
-            return timings.table(results) + timings.findings(results)
-        return terminal.wrapped(timings.summary(results))
+            return timings.table(results) + timings.findings(results) + layers
+        return layers or terminal.wrapped(timings.summary(results))
 
     def _hide_benchmark_tables(self) -> None:
         """Only our rows: other tests may use pytest-benchmark too."""

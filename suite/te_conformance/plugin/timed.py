@@ -106,6 +106,7 @@ def _in_a_fresh_process(item: pytest.Item, target: Target) -> TimingResult:
             *(f"-p{plugin}" for plugin in [*option.plugins, "no:cacheprovider"]),
             *(f"--target={target.name}", f"--level={option.level}", f"--seed={option.seed}"),
             *(["--cpu"] * option.cpu + ["--noconftest"] * option.noconftest),
+            *(f"--model={path}" for path in option.model),
             f"--remeasure-into={into}",
         ]
         environment = processes.same_imports() | {"PYTEST_ADDOPTS": ""}

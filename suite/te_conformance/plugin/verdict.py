@@ -7,6 +7,7 @@ import pytest
 from te_conformance.machine import requirements
 from te_conformance.paths import RUN_INI
 from te_conformance.plugin.baselines import BASELINES
+from te_conformance.plugin.models import Coverage
 from te_conformance.plugin.records import check_in
 from te_conformance.plugin.selection import is_check
 from te_conformance.plugin.session import CONTEXT, NOTES, PROBLEMS, runs_nothing
@@ -44,7 +45,7 @@ class Verdict:
     def applies(self) -> bool:
         """False for a plain pytest run of other tests, which asked nothing of this suite."""
         option, baselines = self.config.option, self.config.stash[BASELINES]
-        asked = [option.require, option.target, option.checks, option.report]
+        asked = [option.require, option.target, option.checks, option.report, option.model]
         asked += [baselines.comparing, baselines.saving, self.config.inipath == RUN_INI]
         return any([*asked, self.checks, self.deselected]) or not self.other_tests_ran
 
@@ -71,7 +72,8 @@ class Verdict:
         checks = list(self.checks.values())
         passed = [self.shown[check.key] for check in checks if check.outcome == "passed"]
         problems = requirements.unmet(option.target, option.require, passed)
-        problems += self.config.stash[PROBLEMS]
+        models = Coverage(self.config, checks)
+        problems += [*models.problems(), *self.config.stash[PROBLEMS]]
         if session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = self._exit_status(bool(problems))
         status = _STATUS.get(session.exitstatus, "incomplete")
@@ -84,12 +86,13 @@ class Verdict:
             *verdict.by_target(checks, self.context.targets),
             *self._untested_torchao(),
             *verdict.te_and_tensor_cores(checks, machine),
+            *models.lines(),
             *(unknown_parts_of_te() if "te" in self.context.targets else []),
             *[f"not selected: {self.deselected} checks"] * bool(self.deselected),
             *verdict.reasons(checks),
             *self.config.stash[NOTES],
         ]
-        self.ending = Ending(status=status, verdict=lines)
+        self.ending = Ending(status=status, verdict=lines, layers=models.speeds())
 
     def _exit_status(self, has_problems: bool) -> pytest.ExitCode:
         """For a run that pytest itself would pass."""

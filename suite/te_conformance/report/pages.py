@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from te_conformance.report import timings
+from te_conformance.report import models, timings
 from te_conformance.report.causes import cause_of
 from te_conformance.store.results import Results, Setting
 
@@ -53,6 +53,8 @@ def write(results: Results, folder: Path) -> None:
         "closest": sorted(measures, key=lambda pair: -(pair[1].used or 0))[:SHOWN_MEASURES],
         "timings": timings.rows(results.timings),
         "timing_lines": timings.table(results.timings),
+        "layers": models.speed_rows(results.ending.layers),
+        "layer_lines": timings.aligned(models.speed_rows(results.ending.layers)),
         "findings": timings.findings(results.timings),
     }
     render("summary.md", folder / "summary.md", **values)

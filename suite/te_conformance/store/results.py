@@ -91,10 +91,22 @@ class Setting(Strict):
     level: str
 
 
+class LayerSpeed(Strict):
+    """One call of a layer of a user's model, in its own precision and in BF16."""
+
+    model: str
+    layer: str
+    precision: str
+    calls: float
+    ms: float
+    bf16_ms: float
+
+
 class Ending(Strict):
     status: Literal["passed", "failed", "nothing tested", "incomplete"] = "incomplete"
     running: list[str] = Field(default_factory=list)
     verdict: list[str] = Field(default_factory=list)
+    layers: list[LayerSpeed] = Field(default_factory=list)
 
 
 class Results(Strict):
@@ -140,7 +152,8 @@ class Writer:
 
     def _write(self, addition: str, ending: Ending) -> None:
         added = addition.encode()
-        tail = f'\n],\n"ending": {ending.model_dump_json()}}}\n'.encode()
+        unused = set() if ending.layers else {"layers"}  # Earlier releases refuse the key.
+        tail = f'\n],\n"ending": {ending.model_dump_json(exclude=unused)}}}\n'.encode()
         content = (added + tail).ljust(self.length - self.ending_at)
         # Grown with spaces first, so that a full disk leaves the file valid.
         self._put(b" " * (self.ending_at + len(content) - self.length), self.length)

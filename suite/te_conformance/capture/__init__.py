@@ -1,0 +1,1 @@
+"""`te-conformance capture`: notes the TE calls of a running job."""

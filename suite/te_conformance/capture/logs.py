@@ -1,0 +1,129 @@
+"""Turns the logs of a job's processes into a model."""
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median_low
+from typing import Any
+
+import pydantic
+
+from te_conformance.store.models import FORMAT, MOST_LAYERS, Call, Layer, Model
+
+MOST_TOKEN_COUNTS = 3
+MOST_NAMES = 3
+_STEP = b'{"step": true}'
+
+
+@dataclass
+class _Log:
+    lines: Counter[bytes] = field(default_factory=Counter)
+    last: bytes = b""
+    read: int = 0
+
+    @property
+    def steps(self) -> int:
+        return self.lines[_STEP] + (self.last != _STEP)
+
+
+@dataclass
+class _Seen:
+    names: set[str] = field(default_factory=set)
+    uses: dict[str, Any] = field(default_factory=dict)
+    calls: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """In a step of the average process, by the number of tokens."""
+
+
+class Logs:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.logs: dict[Path, _Log] = {}
+
+    def read_on(self) -> bool:
+        """Whether there was anything new."""
+        new = False
+        for path in sorted(self.folder.glob("*.log")):
+            log = self.logs.get(path, _Log())
+            with path.open("rb") as file:
+                file.seek(log.read)
+                *lines, _unfinished = file.read().split(b"\n")
+            if lines:
+                log.lines.update(lines)
+                log.read += sum(map(len, lines)) + len(lines)
+                log.last, self.logs[path], new = lines[-1], log, True
+        return new
+
+    def model(self) -> Model | None:
+        seen: defaultdict[str, _Seen] = defaultdict(_Seen)
+        others: dict[str, dict[str, Any]] = {}
+        switches: dict[str, str] = {}
+        missed: set[str] = set()
+        for log in self.logs.values():
+            for line, count in log.lines.items():
+                match entry := json.loads(line):
+                    case {"layer": layer, "uses": uses, "tokens": tokens}:
+                        name = layer.pop("name")
+                        same = seen[json.dumps(layer)]
+                        same.names.add(layer["module"] if name.isdecimal() else name)
+                        same.uses |= uses
+                        if tokens:
+                            same.calls[tokens] += count / log.steps / len(self.logs)
+                    case {"call": call}:  # Of those that differ only in size, the largest.
+                        key = str([call["module"], call["recipe"], *call["options"]])
+                        both = [others.get(key, entry), entry]
+                        others[key] = max(both, key=lambda entry: entry["elements"])
+                    case {"switches": given}:
+                        switches |= given
+                    case {"missed": what}:
+                        missed.add(what)
+        if not (seen or others or missed):
+            return None
+        layers, calls = _layers(seen), [Call(**entry["call"]) for entry in others.values()]
+        calls += [layer for layer in layers if isinstance(layer, Call)]
+        known = [layer for layer in layers if isinstance(layer, Layer)]
+        if len(known) > MOST_LAYERS:
+            known = sorted(known, key=lambda layer: -layer.flops)[:MOST_LAYERS]
+            missed.add(f"all but the {MOST_LAYERS} layers with the most FLOPs")
+        steps = max(log.steps for log in self.logs.values())
+        return Model(
+            format=FORMAT,
+            version=1,
+            name=_as_text(self.name),
+            layers=known,
+            other_calls=calls,
+            switches=switches,
+            assumed=[f"{steps} step(s) of {len(self.logs)} process(es) stand for the job"],
+            not_covered=[*map(_as_text, sorted(missed)), "GEMMs outside TE, and communication"],
+        )
+
+
+def _layers(seen: dict[str, _Seen]) -> list[Layer | Call]:
+    """A `Call` stands for what no layer can describe, such as a custom recipe."""
+    found: list[Layer | Call] = []
+    for key, same in seen.items():
+        given, name = json.loads(key), _as_text("+".join(sorted(same.names)[:MOST_NAMES]))
+        given["options"] |= same.uses
+        for tokens, calls in representative(same.calls).items():
+            try:
+                found.append(Layer(**given, name=name, tokens=tokens, calls=float(f"{calls:.4g}")))
+            except pydantic.ValidationError:
+                shape = f"{given['dtype']} {[tokens, given['in_features']]}"
+                described = {name: given[name] for name in ("module", "recipe", "options")}
+                found.append(Call(inputs=[shape], **described))
+    return found
+
+
+def representative(calls: dict[int, float]) -> dict[int, float]:
+    """The fewest, the median and the most tokens, each with the calls that are nearest to it."""
+    kept = sorted(calls)
+    if len(kept) > MOST_TOKEN_COUNTS:
+        kept = [kept[0], median_low(kept), kept[-1]]
+    collapsed = dict.fromkeys(kept, 0.0)
+    for tokens, count in calls.items():
+        collapsed[min(kept, key=lambda other: abs(other - tokens))] += count
+    return collapsed
+
+
+def _as_text(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text[:200])

@@ -1,0 +1,104 @@
+"""The cases that the layers of users' models give, and which of them fit the device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import pytest
+
+from te_conformance.machine.description import Machine
+from te_conformance.spec import BF16, Linear
+from te_conformance.spec.grid import Row
+from te_conformance.spec.models import Sized
+from te_conformance.store.models import MOST_TOKENS, Layer, Model
+
+CPU_TOKENS = 128
+# At `full`, each is added to the job's own options.
+COMMON_USES = (
+    *("microbatches", "no_grad", "checkpoint", "resume", "quantized_model_init"),
+    *("make_graphed_callables", "get_cpu_offload_context"),
+)
+
+
+class Room(NamedTuple):
+    gpu_bytes: int
+    """Estimated, for each 16-bit weight and activation of a layer: copies, casts and gradients."""
+    cpu_weights: int
+    """The most that a CPU gets through in a minute or so."""
+
+
+ONE_PASS, TRAINING, TIMING = Room(24, 2**27), Room(64, 2**22), Room(24, 2**22)
+
+
+class Case(NamedTuple):
+    value: Sized | Row
+    skip: str | None = None
+    full: bool = False
+
+
+@dataclass(frozen=True)
+class Cases:
+    models: Sequence[Model]
+    machine: Machine
+
+    @property
+    def gpu_bytes(self) -> int | None:
+        gpu = self.machine.gpu
+        return gpu.memory if gpu and not gpu.simulated else None
+
+    @property
+    def most_tokens(self) -> int:
+        return MOST_TOKENS if self.gpu_bytes else CPU_TOKENS
+
+    def values(self, argument: str) -> dict[Sized | Row, Case]:
+        """For `model_gemm`, `model_layer`, `model_row` or `model_pass`."""
+        cases: dict[Sized | Row, Case] = {}
+        for model in self.models:
+            for layer in model.layers:
+                for case in getattr(self, f"_{argument}")(model, layer):
+                    both = [cases.get(case.value, case), case]
+                    cases[case.value] = min(both, key=lambda c: (c.skip is not None, c.full))
+        return cases
+
+    def of(self, argument: str) -> list[object]:
+        return [
+            pytest.param(
+                value,
+                marks=[pytest.mark.skip(reason=skip)] * bool(skip) + [pytest.mark.full] * full,
+            )
+            for value, skip, full in self.values(argument).values()
+        ]
+
+    def _model_gemm(self, _: Model, layer: Layer) -> Iterator[Case]:
+        for gemm in layer.sized(self.most_tokens).gemms:
+            yield Case(gemm, self._why_not(layer, gemm, ONE_PASS))
+
+    def _model_layer(self, _: Model, layer: Layer) -> Iterator[Case]:
+        sized = layer.sized(self.most_tokens)
+        if not isinstance(sized.spec, Linear):  # That is its GEMM.
+            yield Case(sized, self._why_not(layer, sized, ONE_PASS))
+
+    def _model_pass(self, _: Model, layer: Layer) -> Iterator[Case]:
+        sized = layer.sized(self.most_tokens)
+        for timed in (replace(sized, precision=BF16), sized):
+            yield Case(timed, self._why_not(layer, sized, TIMING, "to time on"))
+
+    def _model_row(self, model: Model, layer: Layer) -> Iterator[Case]:
+        """The grid's own size has the reference, and the model's has its kernels."""
+        rows = model.rows_of(layer)
+        added = (rows[0].only([*rows[0].options, use]) for use in COMMON_USES if layer.recipe)
+        why_not = self._why_not(layer, layer.in_the_grid(self.most_tokens), TRAINING, "to train on")
+        for row in [*rows, *(row for row in added if not row.problem())]:
+            yield Case(row, full=row not in rows)
+            if row.names != row.plain.names:  # Or there is no other run to compare it with.
+                yield Case(layer.at_its_size(row, self.most_tokens), why_not, row not in rows)
+
+    def _why_not(self, layer: Layer, sized: Sized, room: Room, what: str = "for") -> str | None:
+        if layer.refusal:
+            return f"{layer.name}: {layer.refusal}"
+        if self.gpu_bytes is None:
+            fits = sized.weights <= room.cpu_weights and sized.activations <= room.cpu_weights * 4
+            return None if fits else f"{layer.name} is too big {what} a CPU"
+        each = room.gpu_bytes * sized.precision.dtype.itemsize / 2
+        needed = each * (sized.weights + sized.activations) / (1 if sized.precision.recipe else 2)
+        return None if needed <= self.gpu_bytes else f"{layer.name} is too big {what} this GPU"
