@@ -6,6 +6,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from te_conformance.capture.logs import Logs
@@ -46,6 +47,11 @@ def _start(command: Sequence[str], setting: str) -> int:
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
     job = os.posix_spawnp(command[0], list(command), environment, setsigdef=ignored_by_python)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the job too.
+
+    def pass_on(number: int, _: object) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(job, number)
+
     for number in PASSED_ON:
-        signal.signal(number, lambda number, _: os.kill(job, number))
+        signal.signal(number, pass_on)
     return job

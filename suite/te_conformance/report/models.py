@@ -90,14 +90,15 @@ def speeds(
     def time_of(sized: Sized) -> float | None:
         return times.get(f"{target}/{TIMED}{sized}")
 
-    found = []
+    found, flops = [], 0.0
     for layer in model.layers:
         sized = layer.sized(most_tokens)
         own, bf16 = time_of(sized), time_of(replace(sized, precision=BF16))
         if own and bf16:
             names = {"model": model.name, "layer": layer.name, "precision": str(sized.precision)}
             found.append(LayerSpeed(**names, calls=layer.calls, ms=own, bf16_ms=bf16))
-    return found
+            flops += layer.flops
+    return found if flops else []  # Norms alone say nothing about FP8.
 
 
 def step(model: Model, layers: Sequence[LayerSpeed], target: str) -> str:

@@ -192,6 +192,8 @@ def _read(data: dict[str, Any]) -> tuple[Config, list[str]]:
         raise ValueError("cross-attention is not derived; `te-conformance capture` finds it")
     if config.intermediate_size is None and family != "gpt2":
         raise ValueError("intermediate_size is null")
+    if 0 < config.num_experts < config.num_experts_per_tok:
+        raise ValueError(f"num_experts_per_tok is more than its {config.num_experts} experts")
     return config, absent
 
 

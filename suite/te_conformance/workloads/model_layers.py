@@ -2,22 +2,24 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from te_conformance.judge.gemm import SPLIT_FROM_K
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.modules import judge_module
 from te_conformance.spec import GroupedLinear, LayerNormMLP, Linear, Norm, Precision
 from te_conformance.spec.models import LayerSpec, Sized
 from te_conformance.targets.base import Target
-from te_conformance.workloads import linear_gemms, problems
+from te_conformance.workloads import comparing, linear_gemms, problems
 from te_conformance.workloads.comparing import ELEMENT_STRIDE, STATISTICAL_STRIDE
 from te_conformance.workloads.problems import Data, Problem, Results
 
 DISTINCT_EXPERTS = 3
-# The size of the problem that a fused module repeats. From 2048 tokens on, cuBLAS may split K.
-CORE_TOKENS, CORE_CHANNELS = 2048, 512
+# The tokens, and the channels, of the problem that a fused module repeats.
+CORE = 512
 # The least that NVFP4 scales and transforms together.
 RUN = 16
 
@@ -61,13 +63,14 @@ def _judge_by_its_core(target: Target, layer: Sized, seed: int) -> list[Measure]
     results there are the core's, and every operand has the core's amax.
     """
     spec, precision = layer.spec, layer.precision
-    rows = _Copies(layer.tokens, CORE_TOKENS)
+    # Without FP8 the judge must allow for split-K, which it does only from that many tokens on.
+    rows = _Copies(layer.tokens, CORE if precision.recipe or not layer.weights else SPLIT_FROM_K)
     axis = "ffn" if isinstance(spec, LayerNormMLP) else "out"
-    channels = _Copies(getattr(spec, axis, 1), CORE_CHANNELS)
+    channels = _Copies(getattr(spec, axis, 1), CORE)
     small: LayerSpec = spec
     if not isinstance(spec, Norm):
         small = replace(spec, **{axis: len(channels.originals)})  # type: ignore[arg-type]
-    core = problems.draw(small, precision.dtype, (len(rows.originals),), Data(), seed)
+    core = comparing.draw(small, precision.dtype, (len(rows.originals),), Data(), seed)
 
     weights = {name: channels.enlarged(name, w, spec) for name, w in core.weights.items()}
     wide = hasattr(spec, "out")
@@ -133,6 +136,7 @@ def _has_a_row_a_channel(name: str, spec: LayerSpec) -> bool:
     return not isinstance(spec, Norm) and name.removeprefix("fc1_") in ("weight", "bias")
 
 
+@lru_cache(maxsize=1)  # All targets run a case in a row.
 def _linear_problem(layer: Sized, seed: int) -> Problem:
     """Drawn in strips, because a vocabulary's gradient in FP32 would take gigabytes."""
     spec, dtype, tokens = layer.spec, layer.precision.dtype, layer.tokens

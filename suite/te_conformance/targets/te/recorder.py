@@ -253,7 +253,7 @@ def _unusual(given: dict[str, tuple[Any, Any]]) -> Options:
         if name in _IGNORED or value is None or (value is False and default is None):
             continue
         if isinstance(value, bool | int | float | str | enum.Enum):
-            if value != default:
+            if value not in (default, ""):
                 options[name] = value.name if isinstance(value, enum.Enum) else value
         elif callable(value):
             options[f"custom_{name}"] = True
