@@ -31,7 +31,7 @@ timed.measure = measure
 def test_a_models_layers_are_timed_reported_and_compared(tmp_path):
     def run(*args, fp8_ms=1):
         given = (f"--model={tmp_path / 'ours.json'}", f"--baselines={tmp_path}", "--target=torch")
-        selection = ("-m", "numerics or benchmark", *args)
+        selection = ("-m", "model or benchmark", *args)
         return run_pytest(tmp_path, *given, *selection, plugin=taking(fp8_ms))
 
     (tmp_path / "ours.json").write_text(json.dumps(OURS))
@@ -58,7 +58,7 @@ def test_a_models_layers_are_timed_reported_and_compared(tmp_path):
 def test_a_model_of_which_nothing_ran_fails_the_run(tmp_path):
     (tmp_path / "odd.json").write_text(json.dumps(content({"out_features": 100})))
     models = (f"--model={SMALL}", f"--model={tmp_path / 'odd.json'}")
-    run = run_pytest(tmp_path, *models, "--target=torch", "-m", "numerics")
+    run = run_pytest(tmp_path, *models, "--target=torch", "-m", "model and numerics")
     assert (run.status, run.count("failures")) == (1, 0), run.output
     assert "--model: no layer of ours was checked" in run.output
     assert "up: delayed needs multiples of 16: pad out_features 100 to 112" in run.output
@@ -85,6 +85,17 @@ LAYERS = {
 def test_a_healthy_layer_passes(target, layer, recipe):
     sized = model(layer | {"recipe": recipe}).layers[0].sized()
     assert [str(m) for m in model_layers.judge_layer(target, sized, 0) if not m.passed] == []
+
+
+def test_tf32_and_odd_sizes_are_no_fault(target, monkeypatch):
+    def in_tf32(x, weight, bias=None, linear=torch.nn.functional.linear):
+        cut = ((t.detach().view(torch.int32) & -(2**13)).view(t.dtype) for t in (x, weight))
+        return linear(*(t + (c - t).detach() for t, c in zip((x, weight), cut, strict=True)), bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", in_tf32)
+    odd = {"in_features": 100, "out_features": 777, "tokens": 99, "dtype": "fp32", "recipe": None}
+    measures = model_layers.judge_gemms(target, model(odd).layers[0].sized(), 0)
+    assert [str(measure) for measure in measures if not measure.passed] == []
 
 
 @pytest.mark.parametrize("result", ["output", "grad(input)"])

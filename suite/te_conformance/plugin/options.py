@@ -78,7 +78,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="append",
         default=[],
         help="a Hugging Face config or a model file, whose layers take the place of the stock "
-        "numerics, grid and benchmarks; repeatable; write it as --model=FILE",
+        "modules, grid and benchmarks; repeatable; write it as --model=FILE",
     )
     add(
         "--row",

@@ -21,8 +21,8 @@ TARGET_NAME = "te_conformance_target_name"
 """The parameter behind the `target` fixture."""
 DEFINED = pytest.StashKey[list[pytest.Item]]()
 """Every collected check, also those of another level or device."""
-STOCK = {"numerics", "grid", "benchmark"}
-"""The checks that a model's own layers replace."""
+STOCK = {"test_numerics.py", "test_training_size.py", "grid", "benchmark"}
+"""The files and markers of the checks that a model's own layers replace."""
 
 
 def is_check(item: pytest.Item) -> bool:
@@ -153,7 +153,8 @@ def _suits_the_model(item: pytest.Item, markers: set[str]) -> bool:
     option = item.config.option
     if "model" in markers:  # Without a case, pytest leaves one with a placeholder.
         return any(isinstance(value, Sized | Row) for value in parameters(item).values())
-    return not (option.model and markers & STOCK) or parameters(item).get("row") in option.row
+    replaced = option.model and STOCK & {item.path.name, *markers}
+    return not replaced or parameters(item).get("row") in option.row
 
 
 def _is_on(machine: Machine, device: str, gib: tuple[float, float] = (0, math.inf)) -> bool:

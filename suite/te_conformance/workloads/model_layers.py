@@ -10,7 +10,7 @@ from torch import Tensor
 from te_conformance.judge.gemm import SPLIT_FROM_K
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.modules import judge_module
-from te_conformance.spec import GroupedLinear, LayerNormMLP, Linear, Norm, Precision
+from te_conformance.spec import FP32, GroupedLinear, LayerNormMLP, Linear, Norm, Precision
 from te_conformance.spec.models import LayerSpec, Sized
 from te_conformance.targets.base import Target
 from te_conformance.workloads import comparing, linear_gemms, problems
@@ -143,14 +143,16 @@ def _linear_problem(layer: Sized, seed: int) -> Problem:
     assert isinstance(spec, Linear)
     generator = torch.Generator().manual_seed(seed)
     recipe = layer.precision.recipe
+    # TE's FP32 GEMMs are TF32, which holds BF16's values exactly.
+    drawn_as = torch.bfloat16 if layer.precision == FP32 else dtype
 
     def gaussian(rows: int, columns: int, scale: float = 1.0, patches: bool = False) -> Tensor:
-        matrix = torch.empty(rows, columns, dtype=dtype)
+        matrix = torch.empty(rows, columns, dtype=drawn_as)
         for strip in matrix.split(256):
             values = torch.randn(strip.shape, generator=generator).mul_(scale)
             # With equal magnitudes, a block's scale would be as good as its neighbour's.
             strip.copy_(values * problems._patchwork(strip.shape, generator) if patches else values)
-        return matrix
+        return matrix.to(dtype)
 
     weights = {"weight": gaussian(spec.out, spec.width, spec.width**-0.5)}
     if spec.bias != "off":  # TE rounds the bias of an FP8 GEMM to BF16 even in FP32.

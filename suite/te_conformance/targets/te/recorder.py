@@ -37,7 +37,8 @@ _RECIPES = {
 _ATTRIBUTES = {"bias": "use_bias"}
 _SPELLINGS = {"checkpoint": "LayerNormMLP.checkpoint"}
 # These tell equal layers apart, or are noted in another way.
-_IGNORED = {"name", "ub_name", "rng_tracker_name", "layer_number", "params_dtype", "m_splits"}
+_IGNORED = {"name", "ub_name", "rng_tracker_name", "layer_number", "params_dtype"}
+_IGNORED |= {"m_splits", "key_layer", "value_layer"}
 
 Options = dict[str, Any]
 
@@ -173,16 +174,17 @@ class Recorder:
 
     def uses(self, module: Any, x: Any, recomputed: bool, arguments: Options) -> Options:
         """By the grid's names."""
+        if recomputed:  # Its first pass has shown the rest.
+            return {} if self.checkpoints else {"torch_checkpoint": True}
         quantized, training = self.state.is_fp8_enabled(), torch.is_grad_enabled()
         around = quantized and not all(self.checkpoints)
         graphed = self.te.graph.is_graph_capturing()
         splits = arguments.get("m_splits")
-        again = id(module) in self.called and module.training and not (recomputed or graphed)
+        again = id(module) in self.called and module.training and not graphed
         uses = {
             "is_first_microbatch": arguments.get("is_first_microbatch") is not None,
             "microbatches": again,
             "checkpoint:around_autocast" if around else "checkpoint": bool(self.checkpoints),
-            "torch_checkpoint": recomputed and not self.checkpoints,
             "make_graphed_callables": graphed,
             "get_cpu_offload_context": self.te.cpu_offload.is_cpu_offload_enabled(),
             "torch.autocast": torch.is_autocast_enabled(x.device.type),
