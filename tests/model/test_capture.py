@@ -79,6 +79,25 @@ def test_a_killed_worker_of_torchrun_leaves_its_calls(tmp_path):
     assert model.not_covered == ["GEMMs outside TE, and communication"]
 
 
+COMPILED = """
+import te_stand_in.plugin, torch, transformer_engine.pytorch as te
+first, second, x = te.Linear(32, 32), te.LayerNormLinear(32, 48), torch.randn(16, 32)
+torch.compile(lambda: first(x).sin(), backend="eager")()
+second(x)
+"""
+
+
+@with_te
+def test_what_torch_compile_hides_is_said(tmp_path):
+    run = command(
+        tmp_path, *CAPTURE, "--", sys.executable, "-c", COMPILED, SIMULATED_CARD="", **PATHS
+    )
+    assert run.status == 0, run.output
+    model = configs.load(tmp_path / "ours.json")
+    assert (model.layers[-1].module, model.layers[-1].out_features) == ("LayerNormLinear", 48)
+    assert "calls of Linear inside torch.compile" in model.not_covered
+
+
 MEGATRON = """
 import simulated_gpu.plugin, te_stand_in.plugin, torch, megatron_client as client
 torch.manual_seed(0)

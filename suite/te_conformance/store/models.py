@@ -1,6 +1,7 @@
 """The model file: the distinct layers that one rank of a training job runs."""
 
 import math
+import unicodedata
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
@@ -42,7 +43,7 @@ def _no_truth_value(value: object) -> object:
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable():
+    if any(unicodedata.category(character) == "Cc" for character in text):
         raise ValueError(f"{text!r} has a control character")
     return text
 
@@ -50,7 +51,11 @@ def _printable(text: str) -> str:
 Count = Annotated[int, BeforeValidator(_no_truth_value), Field(gt=0)]
 Width = Annotated[Count, Field(le=WIDEST)]
 Text = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_printable)]
-Options = dict[Text, bool | int | float | Text]
+Options = Annotated[
+    dict[Text, bool | int | float | Text],
+    Field(max_length=200),
+    AfterValidator(lambda options: dict(sorted(options.items()))),
+]
 
 
 class Layer(Strict):
@@ -68,7 +73,7 @@ class Layer(Strict):
     """In a step."""
     dtype: Literal["bf16", "fp16", "fp32"] = "bf16"
     recipe: str | None
-    options: Annotated[Options, Field(max_length=200)] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
     """Arguments of the module and the recipe that differ from TE's defaults, and uses."""
 
     @model_validator(mode="after")

@@ -1,7 +1,6 @@
 """Every Python of a captured job runs this at its start. It may lack this package and its needs."""
 
 import importlib.util
-import runpy
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -29,10 +28,18 @@ class AfterTorch:
 
             def execute_and_record(module: object) -> None:
                 execute(module)
-                runpy.run_path(str(RECORDER))["Recorder"]()
+                record()
 
             spec.loader.exec_module = execute_and_record
         return spec
+
+
+def record() -> None:
+    spec: Any = importlib.util.spec_from_file_location("te_conformance_recorder", RECORDER)
+    # Dynamo imports the module of each function that it traces.
+    recorder = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(recorder)
+    recorder.Recorder()
 
 
 def run_the_hidden_one() -> None:

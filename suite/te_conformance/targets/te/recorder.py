@@ -61,6 +61,8 @@ class Recorder:
         register_optimizer_step_post_hook(self.on_step)
 
     def on_registration(self, owner: nn.Module, name: str, part: object) -> None:
+        if torch.compiler.is_compiling():
+            return
         if self.te is None and hasattr(sys.modules.get(_TE), "ops"):
             self.te = sys.modules[_TE]
             self.guarded(self.install)
