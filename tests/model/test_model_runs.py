@@ -10,7 +10,7 @@ from test_model_file import content, model
 from support import run_pytest
 from te_conformance.store import results
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads import model_layers
+from te_conformance.workloads import linear_gemms, model_layers
 
 SMALL = Path(__file__).with_name("configs") / "small.json"
 OURS = content({"name": "<b>up", "calls": 3}, {"name": "down", "in_features": 96, "recipe": None})
@@ -68,6 +68,7 @@ def test_a_model_of_which_nothing_ran_fails_the_run(tmp_path):
 @pytest.fixture
 def target(monkeypatch):
     monkeypatch.setattr(model_layers, "CORE", 128)
+    monkeypatch.setattr(linear_gemms, "ELEMENTS_AT_ONCE", 1024)
     return TorchTarget(torch.device("cpu"))
 
 

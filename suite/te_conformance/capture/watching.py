@@ -24,7 +24,7 @@ def watch(command: Sequence[str], out: Path, steps: int) -> tuple[int, Model | N
     with tempfile.TemporaryDirectory(
         prefix=f".{out.name}.", dir=out.resolve().parent, ignore_cleanup_errors=True
     ) as folder:
-        job = _start(command, json.dumps([folder, steps]))
+        job = _start(command, json.dumps({"folder": folder, "steps": steps}))
         logs, model, ended, status = Logs(Path(folder), out.stem), None, 0, 0
         while not ended:
             time.sleep(SECONDS_BETWEEN_LOOKS)

@@ -64,7 +64,10 @@ class Cases:
         return [
             pytest.param(
                 value,
-                marks=[pytest.mark.skip(reason=skip)] * bool(skip) + [pytest.mark.full] * full,
+                marks=[
+                    pytest.mark.skipif(bool(skip), reason=skip or ""),
+                    *[pytest.mark.full] * full,
+                ],
             )
             for value, skip, full in self.values(argument).values()
         ]

@@ -46,7 +46,7 @@ def count(text: str) -> int:
 
 def _model(options: argparse.Namespace) -> int:
     given = {f.name: value for f in fields(Job) if (value := getattr(options, f.name))}
-    job = Job(**{name: None if value == "bf16" else value for name, value in given.items()})
+    job = replace(Job(**given), recipe=None) if options.recipe == "bf16" else Job(**given)
     model = configs.load(options.path, job if given else None)
     print(*models.described(model), sep="\n")
     refused = any(layer.refusal for layer in model.layers)

@@ -70,16 +70,18 @@ def checked(model: Model, checks: Sequence[Check], target: str, most_tokens: int
 
 def touching(model: Model, issues: Iterable[Issue], check_names: Sequence[str]) -> list[Issue]:
     """Those whose matches name a layer's module, recipe and options, or one of its checks."""
+    uses = [
+        (x.module, x.recipe or "bf16", {*x.words}.union(*(row.names for row in model.rows_of(x))))
+        for x in model.layers
+    ]
 
-    def touches(match: Match, layer: Layer) -> bool:
-        words = {*layer.words, *(name for row in model.rows_of(layer) for name in row.names)}
+    def touches(match: Match) -> bool:
         if match.check:
             return any(map(match.covers, check_names))
         named = match.modules or match.recipes or match.options
-        culprits = match.culprits(layer.module, layer.recipe or "bf16", words)
-        return bool(named) and culprits is not None
+        return bool(named) and any(match.culprits(*use) is not None for use in uses)
 
-    return [i for i in issues if any(touches(m, x) for m in i.match for x in model.layers)]
+    return [issue for issue in issues if any(map(touches, issue.match))]
 
 
 def speeds(

@@ -70,7 +70,8 @@ def _products(problem: Problem, precision: Precision, stride: int) -> dict[str, 
         (a, rows, m), (b, columns, n) = (side(*operand) for operand in _GEMMS[name])
         return replace(Product.of(a, b), shape=(m, n), rows=rows, columns=columns)
 
-    return problem.once(f"every {stride}", precision, lambda: {n: product(n) for n in _GEMMS})
+    kept_as = f"every {stride}, {'quantized' if precision.recipe else 'exact'}"
+    return problem.once(kept_as, precision, lambda: {n: product(n) for n in _GEMMS})
 
 
 def sample_of(matrix: Tensor, stride: int) -> Tensor:

@@ -84,15 +84,16 @@ def _judge_by_its_core(target: Target, layer: Sized, seed: int) -> list[Measure]
     repeated = own["output"][rows.sources.to(output.device)]
     repeated = repeated[:, channels.sources.to(output.device)] if wide else repeated
     distance = (output - repeated).norm(dim=1).float() / repeated.norm(dim=1).float()
-    stray = dx.count_nonzero() - own["grad(input)"].count_nonzero()
+    farthest, row = distance.nan_to_num(math.inf).max(0)
+    stray = int(dx.count_nonzero() - own["grad(input)"].count_nonzero())
     return [
         *judge_module(spec, precision, own, core.exact, core.ideal(precision)),
         Measure(
             "output, largest distance of a token from an equal one",
-            distance.nan_to_num(math.inf).max(),
+            float(farthest),
             why="roundings move a row by under 0.3, also in NVFP4; a wrong row is 1 or more away",
             high=0.5,
-            where=f"row {int(distance.nan_to_num(math.inf).argmax())}",
+            where=f"row {int(row)}",
         ),
         Measure("grad(input), stray elements", stray, "their tokens got no gradient", high=0),
     ]

@@ -48,7 +48,9 @@ class Recorder:
         setting = json.loads(os.environ.get("TE_CONFORMANCE_CAPTURE", "null"))
         if not setting:
             return
-        self.folder, self.steps_left, self.calls_left = *setting, MOST_CALLS
+        self.folder: str = setting["folder"]
+        self.steps_left: int = setting["steps"]
+        self.calls_left = MOST_CALLS
         self.te: Any = None
         self.logs: dict[int, int] = {}
         self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -100,9 +102,10 @@ class Recorder:
     def watched(self, name: str, kind: type, forward: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(forward)
 
-        @torch.compiler.assume_constant_result  # So it runs while tracing, and breaks no graph.
         def traced() -> None:
             self.guarded(self.write, {"missed": f"calls of {name} inside torch.compile"})
+
+        torch.compiler.assume_constant_result(traced)  # It runs while tracing, and breaks no graph.
 
         @functools.wraps(forward, updated=())
         def watching(module: nn.Module, *args: object, **kwargs: object) -> object:
