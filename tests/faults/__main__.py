@@ -11,7 +11,14 @@ from faults.running import run_checks
 
 # One of each kind that the suite's own tests do not plant.
 QUICK = ["ties_round_away", "history_loses_an_entry", "gradient_history_not_loaded", "ragged_edge"]
-ONLY_AT_FULL = {"test_a_huge_cast_reaches_its_last_element"}
+ONLY_AT_FULL = {
+    "test_a_huge_cast_reaches_its_last_element",
+    "test_rope_reaches_the_end_of_a_long_context",
+    "test_a_huge_parameter_is_clipped_and_updated_to_its_end",
+    "test_a_huge_batch_of_tokens_keeps_its_last_rows",
+    "test_cross_entropy_of_a_split_vocabulary_equals_the_whole",
+    "test_megatron_blocks_in_fp8_track_bf16",
+}
 
 
 def main():

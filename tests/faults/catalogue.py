@@ -2,12 +2,18 @@
 
 from faults import (  # noqa: F401
     aimed,
+    in_attention,
     in_block_kernels,
+    in_experts,
     in_kernels,
+    in_loss,
     in_options,
+    in_ranks,
     in_scaled_mm,
+    in_steps,
     in_te_python,
     in_torch_target,
+    in_update,
 )
 from faults.fault import CATALOGUE
 

@@ -146,8 +146,8 @@ class Configurable(Recompute, Protocol):
     def repeatable(self, switches: Mapping[str, str]) -> AbstractContextManager[object]:
         """Sets these switches, and avoids kernels whose bits can differ between equal calls."""
 
-    def storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:
-        """Modules built inside keep their matrices quantized."""
+    def storing(self, recipe: Recipe | None, **options: bool) -> AbstractContextManager[object]:
+        """Modules built inside keep their matrices quantized. `options` go to TE."""
 
     def overwrite_bytes(self, parameter: Tensor, values: Tensor) -> None:
         """Replaces an FP8 parameter's storage, as a distributed optimizer's all-gather does."""
@@ -176,6 +176,12 @@ class Parts(Configurable, Protocol):
 
     def part(self, name: str, *arguments: str) -> Any:
         """A public function or class. `Unavailable` if it, or one of its `arguments`, is absent."""
+
+    def attention_backend(self, backend: str) -> AbstractContextManager[object]:
+        """Attention runs on this backend only. `Unavailable` if that refuses a call."""
+
+    def quantized(self, x: Tensor, recipe: Recipe) -> Tensor:
+        """Tokens in an FP8 tensor of the library's, cast along their rows, to be permuted."""
 
 
 class Calibration(Target, Protocol):

@@ -1,12 +1,11 @@
 """Judges a row of the grid against its plain run, and that against the float64 reference."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from te_conformance.judge.exactly import equal
@@ -21,39 +20,29 @@ from te_conformance.spec import LayerNormMLP, Linear, ModuleSpec, Norm, Transfor
 from te_conformance.spec.grid import Row
 from te_conformance.spec.models import SizedRow
 from te_conformance.spec.options import ATTENDING, DROPOUT, GROUPED, NORMS
-from te_conformance.targets.base import Configurable
+from te_conformance.targets.base import Parts
 from te_conformance.workloads.grid_blocks import HEADS, OUT, WIDTH, Block, gaussian, tokens_of
 from te_conformance.workloads.grid_model import fill, gradient_of, new_block
 from te_conformance.workloads.grid_sized import SampledTraining, split_k_slack
 from te_conformance.workloads.grid_training import Trace, Training, amp
+from te_conformance.workloads.master_weights import one_rank
 
 # The statistics of rounding noise say little about fewer elements.
 FEWEST_ELEMENTS = 16
 ONE_GEMM = ("Linear", "ops.Linear", *GROUPED)
 
 
-def judge_row(target: Configurable, row: Row, seed: int) -> list[Measure]:
+def judge_row(target: Parts, row: Row, seed: int) -> list[Measure]:
     sized = isinstance(row, SizedRow)  # Too large for a whole float64 pass.
     training = SampledTraining if sized else Training
     with (
         target.repeatable(row.merged("switches")),
-        _one_rank() if row.has("tp_group") else nullcontext(),
+        one_rank() if row.has("tp_group") else nullcontext(),
     ):
         got = training(target, row, seed).run()
         wanted = training(target, row.plain, seed, accumulate=False).run()
         tied = [] if sized else _against_the_reference(target, row.plain, seed)
     return [*tied, *_against_the_plain_run(row, got, wanted), *got.invariants]
-
-
-@contextmanager
-def _one_rank() -> Iterator[None]:
-    """Trainers pass their process group also when it has one rank, and nothing is sent then."""
-    store = dist.HashStore()  # type: ignore[attr-defined]
-    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
 
 
 def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Measure]:
@@ -77,7 +66,7 @@ def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Meas
     yield Measure("results that are not finite", broken, "all inputs are finite and small", high=0)
 
 
-def _against_the_reference(target: Configurable, row: Row, seed: int) -> list[Measure]:
+def _against_the_reference(target: Parts, row: Row, seed: int) -> list[Measure]:
     """One block and one batch, without dropout, and with delayed scales that have settled."""
     target.reset()
     block = new_block(target, row).train(not row.has(DROPOUT))

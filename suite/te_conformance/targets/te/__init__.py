@@ -27,9 +27,9 @@ from te_conformance.targets.base import (
     dtype_of,
     load_weights,
 )
-from te_conformance.targets.te import blocks, meta, parts, uses
+from te_conformance.targets.te import blocks, meta, parts, quantized, uses
 from te_conformance.targets.te.configured import ConfiguredModule
-from te_conformance.targets.te.modules import construct
+from te_conformance.targets.te.modules import attention_backend, construct
 from te_conformance.targets.te.operations import Operations
 
 _RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling"} | {
@@ -182,6 +182,12 @@ class TeTarget:
     def part(self, name: str, *arguments: str) -> Any:
         return parts.find(name, *arguments)
 
+    def attention_backend(self, backend: str) -> AbstractContextManager[object]:
+        return attention_backend(backend)
+
+    def quantized(self, x: Tensor, recipe: Recipe) -> Tensor:
+        return quantized.rowwise(x, recipe)
+
     def is_refusal(self, error: Exception) -> bool:
         return uses.is_refusal(error)
 
@@ -234,11 +240,11 @@ class TeTarget:
             }
         return kind(fp8_format=self.te_recipes.Format[recipe.format], **options)
 
-    def storing(self, recipe: Recipe | None) -> AbstractContextManager[object]:
+    def storing(self, recipe: Recipe | None, **options: bool) -> AbstractContextManager[object]:
         if recipe is None:
             return nullcontext()
-        model_init = getattr(self.te, "quantized_model_init", None) or self.te.fp8_model_init
-        return model_init(recipe=self._recipe(recipe))
+        name = "quantized_model_init" if self.version >= (2, 9) else "fp8_model_init"
+        return parts.find(name, *options)(recipe=self._recipe(recipe), **options)
 
     def _quantizer(self, format: Format, scale: Tensor | None) -> Any:
         tensors = import_module("transformer_engine.pytorch.tensor.float8_tensor")
