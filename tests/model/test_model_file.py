@@ -7,7 +7,7 @@ from test_configs import CONFIGS
 
 from machines import H100, MACHINES
 from te_conformance.capture.logs import representative
-from te_conformance.checks.model_cases import Cases
+from te_conformance.plugin.model_cases import Cases
 from te_conformance.report import models
 from te_conformance.spec.models import SizedRow
 from te_conformance.store import configs, known_issues

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import pytest
 
-from te_conformance.checks.model_cases import Cases
 from te_conformance.plugin.known_issues import ISSUES
+from te_conformance.plugin.model_cases import Cases
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.report import models
 from te_conformance.store import configs

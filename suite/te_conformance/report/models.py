@@ -8,7 +8,7 @@ from te_conformance.report.timings import aligned
 from te_conformance.spec import BF16
 from te_conformance.spec.models import TIMED, Sized
 from te_conformance.store.known_issues import Issue, Match
-from te_conformance.store.models import Layer, Model
+from te_conformance.store.models import Model
 from te_conformance.store.results import Check, LayerSpeed
 from te_conformance.store.timings import TimingResult
 
