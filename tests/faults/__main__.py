@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from faults import gains
 from faults.catalogue import CATALOGUE
+from faults.in_models import CONFIG_OF
 from faults.running import run_checks
 
 # One of each kind that the suite's own tests do not plant.
@@ -48,6 +49,7 @@ def catch(faults, pool, thorough):
             names = " or ".join(f"{name}[" for name in fault.aimed_at)  # Not a file of that name.
             selection = ("-m", "fp8", "-k", names, f"--level={level}")
             selection += ("--maxfail=1",) * (len(fault.aimed_at) == 1)
+            selection += (f"--model={CONFIG_OF[fault.name]}",) if fault.name in CONFIG_OF else ()
             return run_checks(fault.target, fault.name, *selection, FAULT_THOROUGH="1")
         limit = [] if thorough else ["--maxfail=8"]
         flag = "1" * thorough

@@ -7,6 +7,7 @@ from faults import (  # noqa: F401
     in_experts,
     in_kernels,
     in_loss,
+    in_models,
     in_options,
     in_ranks,
     in_scaled_mm,

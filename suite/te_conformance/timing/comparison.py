@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from te_conformance.judge.measure import Measure
+from te_conformance.spec.models import TIMED
 from te_conformance.store import upgrades
 from te_conformance.store.baselines import Entry, Run
 from te_conformance.store.timings import HAS_BASELINE, PEAK_MEMORY, SLOWER, TimingResult
@@ -90,8 +91,9 @@ class Comparison:
         return upgrades.is_newer(result.key, result.entry.workload_version, self.entries)
 
     def _gone(self, targets: Collection[str]) -> list[str]:
+        """A model's timings come and go with `--model`."""
         existing = {str(entry.workload) for entry in CATALOGUE}
-        parts = {key: key.partition("/") for key in self.entries}
+        parts = {key: key.partition("/") for key in self.entries if f"/{TIMED}" not in key}
         return [k for k, (on, _, name) in parts.items() if on in targets and name not in existing]
 
 
