@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from te_conformance.machine.nvml import ask
+from te_conformance.machine.nvml import ask, jobs
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,7 @@ def visible() -> list[Slot]:
 
     Indices are in PCI order, as for nvidia-smi and Slurm.
     """
-    ask(pynvml.nvmlInit)
-    boards = [_board(index) for index in range(ask(pynvml.nvmlDeviceGetCount) or 0)]
+    boards = [board for board in _boards() if board is not None]
     everything = [slot for board in boards for slot in board]
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return everything
@@ -46,9 +45,24 @@ def visible() -> list[Slot]:
     return list(dict.fromkeys(chosen))
 
 
-def _board(index: int) -> list[Slot]:
-    handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
-    if handle is None or ask(pynvml.nvmlDeviceGetUUID, handle) is None:
+def installed() -> int:
+    """How many GPUs and slices the node has, also those that this process may not use."""
+    return sum(not board or sum(not slot.lost for slot in board) for board in _boards())
+
+
+def _boards() -> list[list[Slot] | None]:
+    ask(pynvml.nvmlInit)
+    return [_board(index) for index in range(ask(pynvml.nvmlDeviceGetCount) or 0)]
+
+
+def _board(index: int) -> list[Slot] | None:
+    """None for a GPU that a container or a cgroup keeps from us. CUDA does not number those."""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        pynvml.nvmlDeviceGetUUID(handle)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+            return None
         return [Slot(f"GPU-number-{index}", "an unknown address", None, lost=True)]
     pci = getattr(ask(pynvml.nvmlDeviceGetPciInfo, handle), "busId", "an unknown address")
     mode = ask(pynvml.nvmlDeviceGetMigMode, handle)
@@ -60,6 +74,4 @@ def _board(index: int) -> list[Slot]:
 
 
 def _slot(handle: Any, pci: str) -> Slot:
-    processes = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    uuid = ask(pynvml.nvmlDeviceGetUUID, handle)
-    return Slot(uuid, pci, None if processes is None else len(processes))
+    return Slot(ask(pynvml.nvmlDeviceGetUUID, handle), pci, jobs(handle))

@@ -5,12 +5,25 @@ from typing import Any
 
 import pynvml
 
+# A desktop or a browser holds a few hundred MiB. A job that also renders holds more.
+DESKTOP_BYTES = 2**30
+
 
 def ask(query: Callable[..., Any], *args: object) -> Any:
     try:
         return query(*args)
     except pynvml.NVMLError:
         return None
+
+
+def jobs(handle: Any) -> int | None:
+    """How many processes compute on a GPU. A desktop's, which nvidia-smi calls "C+G", do not."""
+    computing = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if computing is None:
+        return None
+    drawing = ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    desktop = {p.pid for p in drawing if (p.usedGpuMemory or 0) < DESKTOP_BYTES}
+    return sum(not (desktop and process.pid in desktop) for process in computing)
 
 
 def driver_version() -> str | None:

@@ -4,22 +4,26 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
+from statistics import median
 from typing import Any
 
 import pynvml
 
-from te_conformance.machine.nvml import ask
+from te_conformance.machine.nvml import ask, jobs
 
 INTERVAL_SECONDS = 0.05
 
 # Bits of NVML's clock-event reasons. A healthy card sits at its software power cap in large GEMMs.
-THROTTLING = {
-    0x08: "hardware slowdown",
-    0x20: "software thermal slowdown",
-    0x40: "hardware thermal slowdown",
-    0x80: "power brake",
-}
-CLOCK_EVENTS = THROTTLING | {0x02: "application clocks", 0x04: "software power cap"}
+EMERGENCIES = {0x40: "hardware thermal slowdown", 0x80: "power brake"}
+THROTTLING = {0x08: "hardware slowdown", 0x20: "software thermal slowdown"} | EMERGENCIES
+LOCKED_CLOCKS = 0x02
+CLOCK_EVENTS = THROTTLING | {LOCKED_CLOCKS: "application clocks", 0x04: "software power cap"}
+
+# Healthy cards show 0x08 while they change clocks, and 0x20 when cold and idle. So a bit counts
+# only if it stays on, and those two only if the clock falls too.
+LASTING_SAMPLES, LASTING_INTERVAL_SECONDS = 5, 0.1
+THROTTLED_CLOCK_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Reading:
     power_limit_w: float | None = None
     clock_events: int | None = None
     processes: int | None = None
+    pcie_lanes: int | None = None
 
 
 @dataclass
@@ -49,6 +54,28 @@ class Telemetry:
         seen = self.known("clock_events")
         return [name for bit, name in among.items() if any(bits & bit for bits in seen)]
 
+    def lasting(self, among: dict[int, str], max_clock_mhz: int | None = None) -> list[str]:
+        """The events that went on, and that cost speed as far as the clock is known."""
+
+        def lasts(bit: int) -> bool:
+            def is_on(reading: Reading) -> bool:
+                return bool((reading.clock_events or 0) & bit)
+
+            runs = (list(run) for on, run in groupby(self.readings, is_on) if on)
+            during = [reading for run in runs if len(run) >= LASTING_SAMPLES for reading in run]
+            slowed = _clock(during)
+            usual = _clock([r for r in self.readings if not is_on(r)]) or max_clock_mhz
+            if bit in EMERGENCIES or not (slowed and usual):
+                return bool(during)
+            return slowed < THROTTLED_CLOCK_SHARE * usual
+
+        return [name for bit, name in among.items() if lasts(bit)]
+
+    @property
+    def clocks_locked(self) -> bool:
+        seen = self.known("clock_events")
+        return 2 * sum(bool(bits & LOCKED_CLOCKS) for bits in seen) > len(seen)
+
     def disturbance(self, own_processes: int = 1) -> str | None:
         """Throttling or GPU sharing. Only counts processes: NVML gives host PIDs in a container."""
         if throttling := self.events(THROTTLING):
@@ -65,6 +92,10 @@ class Telemetry:
             "clock_events": self.events() if self.known("clock_events") else "unknown",
             "processes": max(self.known("processes"), default="unknown"),
         }
+
+
+def _clock(readings: list[Reading]) -> float | None:
+    return median(Telemetry(readings).known("sm_clock_mhz") or [0]) or None
 
 
 class Card:
@@ -95,19 +126,24 @@ class Card:
         kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
         return self.query("TotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC)
 
+    def memory_in_use(self) -> float | None:
+        """As a share. It also shows processes whose PIDs a container hides."""
+        memory = self.ours and ask(pynvml.nvmlDeviceGetMemoryInfo, self.ours)
+        return memory.used / memory.total if memory else None
+
     def read(self) -> Reading:
         power, limit = self.query("PowerUsage"), self.query("EnforcedPowerLimit")
         events = self.query("CurrentClocksEventReasons")
         if events is None:  # Its name in drivers before 535.
             events = self.query("CurrentClocksThrottleReasons")
-        processes = self.ours and ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self.ours)
         return Reading(
             sm_clock_mhz=self.query("ClockInfo", pynvml.NVML_CLOCK_SM),
             temperature_c=self.query("Temperature", pynvml.NVML_TEMPERATURE_GPU),
             power_w=None if power is None else power / 1000,
             power_limit_w=None if limit is None else limit / 1000,
             clock_events=events,
-            processes=len(processes) if processes else None,  # Empty means PIDs are hidden.
+            processes=(self.ours and jobs(self.ours)) or None,  # Zero means PIDs are hidden.
+            pcie_lanes=self.query("CurrPcieLinkWidth"),
         )
 
 
