@@ -36,6 +36,9 @@ spec:
               nvidia.com/gpu: "8" # All of a node's, so that no two pods share one.
           volumeMounts:
             - { name: reports, mountPath: /reports }
+            - { name: shm, mountPath: /dev/shm } # For the all-reduce of --level=full.
       volumes:
+        - name: shm
+          emptyDir: { medium: Memory }
         - name: reports
           persistentVolumeClaim: { claimName: te-conformance-reports } # ReadWriteMany.

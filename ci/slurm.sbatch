@@ -4,7 +4,8 @@
 #SBATCH --exclusive
 #SBATCH --time=00:30:00
 #
-# Tests every GPU of every node of the job, then names the outliers.
+# Tests every GPU of every node of the job, then names the outliers. The file bad-nodes, beside the
+# reports, lists them for `scontrol` or `--exclude`.
 #
 #   sbatch --nodes=16 --gpus-per-node=8 ci/slurm.sbatch /shared/reports [pytest args]
 #
@@ -32,4 +33,6 @@ fi
 status=$?
 "${launch[@]}" --nodes=1 --ntasks=1 te-conformance fleet "$reports" \
   "--expect=$reports/hosts" "--html=$reports/fleet.html" || status=1
+"${launch[@]}" --nodes=1 --ntasks=1 te-conformance fleet "$reports" \
+  "--expect=$reports/hosts" --bad-nodes >"$reports/bad-nodes"
 exit "$status"

@@ -1,15 +1,20 @@
 """Runs the suite on several GPUs at once, one process each."""
 
 import os
+import shutil
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from te_conformance import processes
-from te_conformance.store import report_folder
+from te_conformance.nodes import summaries
+from te_conformance.nodes.findings import CORRUPTION
+from te_conformance.store import report_folder, results
+from te_conformance.store.files import BadFile
 
-LOG = "output.log"
+LOG, KEPT = "output.log", "wrong"
 NEIGHBOURS = "TE_CONFORMANCE_NEIGHBOURS"
 
 
@@ -17,16 +22,35 @@ def run_on_each(
     folders: Mapping[str | None, Path], args: Sequence[str], until: float | None = None
 ) -> dict[str | None, int | None]:
     """`folders` is keyed by GPU UUID (None: the CPU). A status of None means a timeout."""
-    children: dict[str | None, processes.Child] = {}
+    with ending() as children:
+        for uuid, folder in folders.items():
+            children.append(_start(uuid, folder, args, len(folders)))
+        processes.wait(children, until)
+        statuses = {uuid: child.poll() for uuid, child in zip(folders, children, strict=True)}
+    for folder in folders.values():
+        _keep_if_corrupt(folder)
+    return statuses
+
+
+@contextmanager
+def ending() -> Iterator[list[processes.Child]]:
+    """Kills the children that are put in the list, also when a scheduler ends this process."""
+    children: list[processes.Child] = []
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
-        for uuid, folder in folders.items():
-            children[uuid] = _start(uuid, folder, args, len(folders))
-        processes.wait(children.values(), until)
-        return {uuid: child.poll() for uuid, child in children.items()}
+        yield children
     finally:
-        processes.kill(children.values())
+        processes.kill(children)
         signal.signal(signal.SIGTERM, previous)
+
+
+def _keep_if_corrupt(folder: Path) -> None:
+    """The next run replaces the report, perhaps before `fleet` has seen it."""
+    with suppress(BadFile, OSError):
+        run = summaries.read(folder)
+        if run.wrong or any(code in CORRUPTION for code, _ in run.defects):
+            (folder / KEPT).mkdir(exist_ok=True)
+            shutil.copyfile(folder / results.FILE, folder / KEPT / results.FILE)
 
 
 def _start(uuid: str | None, folder: Path, args: Sequence[str], count: int) -> processes.Child:
