@@ -1,139 +1,157 @@
-"""A stress test: sustained FP8 GEMMs, checked bit for bit against known results."""
+"""A stress test: sustained GEMMs, checked bit for bit against known results."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice, product
-from statistics import median
+from itertools import cycle, islice
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from te_conformance.spec import Format
 from te_conformance.targets.base import Gemms
+from te_conformance.workloads.known_products import SHAPES, KnownProduct, Mode
 
-# On a GPU, 1024 tiles fill every SM, and a long K keeps verification relatively cheap.
-SHAPES = {"cuda": (4096, 32768), "cpu": (256, 2048)}
 CALLS_PER_ROUND = 8
+FEWEST_ROUNDS = 2  # The first loads the kernel, and reuses no buffer.
+RERUNS = 32
 NEW_OPERANDS_EVERY_SECONDS = 10
-
-# Significands are integers that use every mantissa bit, and a row shares its exponent. The sum of
-# 128 products of random sign then fits the accumulator's 14 bits, and the sum over K fits FP32's
-# 24, so the result is exact in any summation order.
-_SIGNIFICANDS: dict[Format, tuple[int, int]] = {"E4M3": (8, 16), "E5M2": (4, 8)}
-_EXPONENTS: dict[Format, tuple[int, int]] = {"E4M3": (-9, 5), "E5M2": (-16, 13)}
 
 
 @dataclass(frozen=True)
 class Corruption:
     seconds: float
     call: int
-    formats: str
-    elements: int
-    row: int
-    column: int
-    got: int
-    wanted: int
+    product: KnownProduct
+    output: Tensor
+    wrong_reruns: int
+
+    @property
+    def places(self) -> Tensor:
+        return (_bits(self.output) != _bits(self.product.answer)).nonzero()
 
     def __str__(self) -> str:
-        bits = [str(bit) for bit in range(32) if (self.got ^ self.wanted) >> bit & 1]
-        return (
-            f"after {self.seconds:.1f} s, call {self.call} ({self.formats}), row {self.row}, "
-            f"column {self.column}: {self.got:#010x} should be {self.wanted:#010x}, "
-            f"bit {', '.join(bits)}"
+        (row, column), width = self.places[0].tolist(), 8 * self.output.element_size()
+        got, wanted = (
+            int(_bits(t)[row, column]) % 2**width for t in (self.output, self.product.answer)
         )
+        where = f"after {self.seconds:.1f} s, call {self.call} ({self.product.name})"
+        where += f", row {row}, column {column}"
+        if self.output[row, column].isnan():
+            return f"{where}: {int(self.output.isnan().sum())} element(s) are NaN or unwritten"
+        bits = ", ".join(str(bit) for bit in range(width) if (got ^ wanted) >> bit & 1)
+        return f"{where}: 0x{got:0{width // 4}x} should be 0x{wanted:0{width // 4}x}, bit {bits}"
+
+    def save(self, path: Path) -> None:
+        a, b = (x.half().cpu() for x in self.product.operands())  # FP16 holds them exactly.
+        results = {"got": self.output.cpu(), "wanted": self.product.answer.cpu()}
+        torch.save({"version": 1, "mode": self.product.name, "a": a, "b": b, **results}, path)
 
 
 @dataclass
 class Soak:
     flops_per_round: float
-    computing: list[float] = field(default_factory=list)
-    verifying: list[float] = field(default_factory=list)
+    computing: dict[str, list[float]] = field(default_factory=dict)
+    """The seconds of each round, by mode."""
+    verifying: float = 0
+    fingerprints: list[str] = field(default_factory=list)
+    """Of the first results that the exact answers do not settle, or of the wrong one."""
     corruption: Corruption | None = None
 
     @property
     def calls(self) -> int:
-        return len(self.computing) * CALLS_PER_ROUND
+        return sum(map(len, self.computing.values())) * CALLS_PER_ROUND
 
     @property
     def share_of_bare_rate(self) -> float:
-        return sum(self.computing) / (sum(self.computing) + sum(self.verifying))
+        computing = sum(map(sum, self.computing.values()))
+        return computing / (computing + self.verifying)
 
-    def early_and_late(self) -> tuple[float, float]:
-        """TFLOP/s in the first and the last fifth."""
-        fifth = max(1, len(self.computing) // 5)
-        early, late = median(self.computing[:fifth]), median(self.computing[-fifth:])
+    def early_and_late(self, mode: str) -> tuple[float, float]:
+        """TFLOP/s in the first and last third. The lower quartile, as a busy host adds time."""
+        rounds = self.computing[mode]
+        third = max(1, len(rounds) // 3)
+        early, late = (sorted(part)[third // 4] for part in (rounds[:third], rounds[-third:]))
         return self.flops_per_round / early / 1e12, self.flops_per_round / late / 1e12
 
 
-@dataclass(frozen=True)
-class KnownProduct:
-    formats: str
-    gemm: Callable[[], Tensor]
-    answer: Tensor
-
-
-def soak(target: Gemms, seconds: float, seed: int, progress: Callable[[str], None]) -> Soak:
+def soak(
+    target: Gemms, modes: Sequence[Mode], seconds: float, seed: int, progress: Callable[[str], None]
+) -> Soak:
+    """The operands do not depend on the card's speed, so that every card gets the same."""
     side, depth = SHAPES[target.device.type]
     result = Soak(flops_per_round=2.0 * side * side * depth * CALLS_PER_ROUND)
-    generator = torch.Generator(target.device).manual_seed(seed)
-    started = None
-    while started is None or time.monotonic() - started < seconds:
-        pool = list(_known_products(target, side, depth, generator))
-        started = started or time.monotonic()
-        until = min(started + seconds, time.monotonic() + NEW_OPERANDS_EVERY_SECONDS)
-        while not result.computing or time.monotonic() < until:
-            _round(list(islice(cycle(pool), CALLS_PER_ROUND)), result, started, target.device)
+    turns = [*modes] * math.ceil(seconds / NEW_OPERANDS_EVERY_SECONDS / len(modes))
+    started, each = time.monotonic(), seconds / len(turns)
+    for turn, mode in enumerate(turns):
+        seeds = [zlib.crc32(f"{seed} {turn} {index}".encode()) for index in range(len(mode.pairs))]
+        pool = [KnownProduct(target, mode, *numbered) for numbered in enumerate(seeds)]
+        # A long soak makes up for the time that drawing took. A short one still gets to run.
+        until = max(started + (turn + 1) * each, time.monotonic() + each / 2)
+        rounds = 0
+        while rounds < FEWEST_ROUNDS or time.monotonic() < until:
+            _round(pool, result, started, first=not rounds)
             if result.corruption:
+                result.fingerprints = [_fingerprint(result.corruption.output)]
                 return result
             progress(f"{time.monotonic() - started:.0f} of {seconds:.0f} s, {result.calls} GEMMs")
+            rounds += 1
+        if turn < len(modes):
+            result.fingerprints += ["exact" if p.is_exact else _fingerprint(p.answer) for p in pool]
         del pool
     return result
 
 
-def _round(calls: list[KnownProduct], result: Soak, started: float, device: torch.device) -> None:
-    begin = _now(device)
-    outputs = [known.gemm() for known in calls]
-    computed = _now(device)
-    # Compare raw bits, two elements per int64, so that a flipped sign of zero is caught too.
-    pairs = list(zip(outputs, calls, strict=True))
-    wrong = [
-        (out.view(torch.int64) != known.answer.view(torch.int64)).any() for out, known in pairs
-    ]
-    flags = torch.stack(wrong).tolist()
-    if any(flags):
-        index = flags.index(True)
-        result.corruption = _describe(*pairs[index], begin - started, result.calls + index + 1)
-    result.computing.append(computed - begin)
-    result.verifying.append(time.monotonic() - computed)
+def _round(pool: list[KnownProduct], result: Soak, started: float, first: bool) -> None:
+    calls, device = list(islice(cycle(pool), CALLS_PER_ROUND)), pool[0].target.device
+    begin = clock(device)
+    outputs = [product() for product in calls]
+    computed = clock(device)
+    if first:
+        for product, output in zip(pool, outputs, strict=False):
+            product.allow_other_rounding(output)
+    flags = torch.stack([*map(_differs, outputs, calls)]).tolist()
+    wrong = flags.index(True) if any(flags) else None
+    kept = None if wrong is None else outputs[wrong].clone()
+    for output in outputs:
+        _poison(output)
+    if wrong is not None and kept is not None:
+        seconds, call = time.monotonic() - started, result.calls + wrong + 1
+        del outputs, output
+        reruns = sum(_goes_wrong(calls[wrong]) for _ in range(RERUNS))
+        result.corruption = Corruption(seconds, call, calls[wrong], kept, reruns)
+    result.computing.setdefault(pool[0].mode.name, []).append(computed - begin)
+    result.verifying += clock(device) - computed
 
 
-def _now(device: torch.device) -> float:
+def _goes_wrong(product: KnownProduct) -> bool:
+    output = product()
+    wrong = bool(_differs(output, product))
+    _poison(output)
+    return wrong
+
+
+def _differs(output: Tensor, product: KnownProduct) -> Tensor:
+    """Compares raw bits, 64 at a time, so that a flipped sign of zero is caught too."""
+    return (output.view(torch.int64) != product.answer.view(torch.int64)).any()
+
+
+def _poison(output: Tensor) -> None:
+    """The allocator hands this buffer to a later call, whose unwritten tiles would look right."""
+    output.fill_(torch.nan)
+
+
+def clock(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize()
     return time.monotonic()
 
 
-def _describe(output: Tensor, known: KnownProduct, seconds: float, call: int) -> Corruption:
-    got, wanted = output.view(torch.int32), known.answer.view(torch.int32)
-    places = (got != wanted).nonzero()
-    row, column = places[0].tolist()
-    bits = (int(t[row, column]) & 0xFFFFFFFF for t in (got, wanted))
-    return Corruption(seconds, call, known.formats, len(places), row, column, *bits)
+def _bits(x: Tensor) -> Tensor:
+    return x.view(torch.int32 if x.element_size() == 4 else torch.int16)
 
 
-def _known_products(
-    target: Gemms, side: int, depth: int, generator: torch.Generator
-) -> Iterator[KnownProduct]:
-    def draw(format: Format) -> Tensor:
-        def integers(bounds: tuple[int, int], *shape: int) -> Tensor:
-            return torch.empty(shape, device=target.device).random_(*bounds, generator=generator)
-
-        signs = integers((0, 2), side, depth).mul_(2).sub_(1)
-        scales = (integers(_EXPONENTS[format], side, 1).int() + 127 << 23).view(torch.float32)
-        return integers(_SIGNIFICANDS[format], side, depth).mul_(signs).mul_(scales)
-
-    for format, _ in product(_SIGNIFICANDS, range(2)):
-        a, b = draw(format), draw("E4M3")
-        # FP32 and TF32 represent these operands exactly, and avoid the FP8 datapath.
-        yield KnownProduct(f"{format} x E4M3", target.gemm(a, b, (format, "E4M3")), a @ b.T + 0.0)
+def _fingerprint(x: Tensor) -> str:
+    return f"{zlib.crc32(_bits(x).cpu().numpy().tobytes()):08x}"
