@@ -13,7 +13,6 @@ from te_conformance.judge.exactly import equal
 from te_conformance.judge.gemm import Product, judge_gemm
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.machine import defects
-from te_conformance.machine.capabilities import skip_reason
 from te_conformance.machine.description import Machine
 from te_conformance.machine.telemetry import (
     LASTING_INTERVAL_SECONDS,
@@ -27,7 +26,6 @@ from te_conformance.reference import scaling
 from te_conformance.reference.formats import E4M3
 from te_conformance.spec import (
     BF16,
-    BLOCK_RECIPES,
     CURRENT,
     FP16,
     FP32,
@@ -44,6 +42,8 @@ from te_conformance.workloads.soak import RERUNS, Corruption, Soak, soak
 pytestmark = [pytest.mark.hardware, uses(Gemms)]
 
 OPERANDS_FILE = "operands.pt"
+# Every GPU runs one of these. They get a line in the verdict, and the slower queries of NVML.
+MAIN_MODES = (FP8.name, "BF16")
 
 SEEN_AS_PUBLISHED: set[tuple[int, int]] = set()
 """Compute capabilities on which the measured accumulator has matched the published one."""
@@ -132,6 +132,7 @@ def soaked(
                 result.corruption.save(pytestconfig.option.report / OPERANDS_FILE)
         if card:
             measures += judge_card(card, telemetry, errors_before, evidence)
+            measures += _known_defects(card) if modes[0].name in MAIN_MODES else []
         return measures
 
     return run
@@ -144,7 +145,7 @@ def _record(result: Soak, telemetry: Telemetry, machine: Machine, evidence: Evid
         for mode, (_, late) in rates.items():
             evidence.rates["soak TFLOP/s" + f" in {mode}" * (mode != FP8.name)] = late
     main, heat = next(iter(rates)), telemetry.known("temperature_c")
-    if main in (FP8.name, "BF16"):
+    if main in MAIN_MODES:
         evidence.notes.append(
             f"soak in {main}: {result.calls} GEMMs, {rates[main][0]:.3g} TFLOP/s at the start and "
             f"{rates[main][1]:.3g} at the end, {result.share_of_bare_rate:.0%} of the time in "
@@ -178,20 +179,25 @@ def judge_card(
     measures = [Measure(findings.THROTTLING, len(causes), why, high=0, where=", ".join(causes))]
     if errors_before is not None and (errors := card.uncorrected_errors()) is not None:
         measures.append(Measure(findings.NEW_ECC_ERRORS, errors - errors_before, why, high=0))
-    [known] = defects.of([card])
-    why = "the card itself reports this"
-    return measures + [Measure(code, 1, why, high=0, where=what) for code, what in known.items()]
+    return measures
+
+
+def _known_defects(card: Card) -> list[Measure]:
+    [known], why = defects.of([card]), "the card itself reports this"
+    return [Measure(code, 1, why, high=0, where=what) for code, what in known.items()]
 
 
 @pytest.mark.fp8
-def test_soak(target: Gemms, machine: Machine, soaked: Soaked, expect: Expectations) -> None:
-    native = [
-        known_products.mode_of(precision)
-        for name, precision in zip(BLOCK_RECIPES, IN_BLOCKS, strict=True)
-        if name in target.recipes - target.emulated
-        and not skip_reason(machine, {target.name, name})
-    ]
-    expect(*soaked([*known_products.IN_FP8, *native]))
+def test_soak(target: Gemms, soaked: Soaked, expect: Expectations) -> None:
+    expect(*soaked(known_products.IN_FP8))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("precision", IN_BLOCKS)
+def test_soak_in_blocks(
+    target: Gemms, precision: Precision, soaked: Soaked, expect: Expectations
+) -> None:
+    expect(*soaked([known_products.mode_of(precision)]))
 
 
 @pytest.mark.fp8

@@ -1,7 +1,8 @@
 """What a GPU already knows to be wrong with it. Asking needs no CUDA, so a busy GPU answers too."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import pynvml
@@ -23,16 +24,14 @@ class _Links(NamedTuple):
 
 def of(cards: Sequence[Card]) -> list[dict[str, str]]:
     """Each card's defects by their code in `nodes.findings`, the gravest first."""
-    count = ask(pynvml.nvmlDeviceGetCount) or 0
-    boards = (ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
-    node = [links for board in boards if (links := _links(board))]
+    node = cache(_links_of_the_node)  # Hundreds of queries, so only if a link is not up.
     return [
         {code: defect for code, defect in _ask(card, node, throttling).items() if defect}
         for card, throttling in zip(cards, _emergencies(cards), strict=True)
     ]
 
 
-def _ask(card: Card, node: list[_Links], throttling: list[str]) -> dict[str, Any]:
+def _ask(card: Card, node: Callable[[], list[_Links]], throttling: list[str]) -> dict[str, Any]:
     _, _, pending, failed = card.query("RemappedRows") or [0] * 4
     errors, reset = card.uncorrected_errors(), _reset_asked_for(card)
     return {
@@ -61,6 +60,12 @@ def _emergencies(cards: Sequence[Card]) -> list[list[str]]:
     return [each.lasting(EMERGENCIES) for each in seen]
 
 
+def _links_of_the_node() -> list[_Links]:
+    count = ask(pynvml.nvmlDeviceGetCount) or 0
+    boards = (ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
+    return [links for board in boards if (links := _links(board))]
+
+
 def _links(board: Any) -> _Links | None:
     if board is None or (ask(pynvml.nvmlDeviceGetMigMode, board) or [0])[0]:  # MIG turns them off.
         return None
@@ -76,11 +81,11 @@ def _links(board: Any) -> _Links | None:
     )
 
 
-def _links_down(own: _Links | None, node: list[_Links]) -> str | None:
+def _links_down(own: _Links | None, node: Callable[[], list[_Links]]) -> str | None:
     """An NVSwitch takes every link. Elsewhere links are idle by design, as without a bridge."""
     if not (own and own.down):
         return None
-    alike = [other for other in node if other.model == own.model]
+    alike = [other for other in node() if other.model == own.model]
     linked = [other.up for other in alike if other.up]
     # Of three cards, one may be left over from a bridged pair.
     wired = own.up or len(linked) == len(alike) - 1 > 2

@@ -13,12 +13,13 @@ from te_conformance.machine.telemetry import Card
 from te_conformance.nodes import launch, links, peers, summaries
 from te_conformance.nodes.findings import Finding, Health, of_error
 from te_conformance.nodes.summaries import Summary
+from te_conformance.paths import CHECKS
 from te_conformance.store import report_folder, results
 from te_conformance.store.files import BadFile
 
 SECONDS = 42.0  # Under 45 s with startup and cleanup. Slurm kills health checks at 60 s.
 SECONDS_BESIDE_A_SOAK = 600.0
-NVML_SECONDS = 8.0
+NVML_SECONDS = 15.0  # Without persistence mode, each GPU takes a second to wake.
 # A hardware check takes a second or two, so one that takes a third of all the time has hung.
 DEADLINE_SHARE = 1 / 3
 # The driver keeps 1 or 2% of the memory. With far more in use, someone unseen may share the GPU.
@@ -65,7 +66,7 @@ def check(
     excluded = {finding.gpu for finding in verdict.findings}
     verdict.tested = [slot.uuid for slot in verdict.slots if slot.uuid not in excluded]
     deadline = max(1, (seconds - (soak or 0)) * DEADLINE_SHARE)
-    args = ["-q", "-m", "hardware", "--target=torch", f"--deadline={deadline:.0f}s"]
+    args = ["-q", str(CHECKS / "test_hardware.py"), "--target=torch", f"--deadline={deadline:.0f}s"]
     args += ["--level=full", f"--soak={soak:f}s"] if soak else []
     with tempfile.TemporaryDirectory() as scratch:
         root = report or Path(scratch)

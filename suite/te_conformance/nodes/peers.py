@@ -17,6 +17,9 @@ T = TypeVar("T")
 FEWEST_PEERS = 3
 # One healthy fleet of 1,000 in 3,000 has a GPU five standard deviations out.
 DEVIATIONS = 5.0
+# No fault makes a GPU fast, so the fast side shows how long the tails of the noise are. With normal
+# noise and 1,000 GPUs this is five deviations too.
+OVER_THIRD_FASTEST = 1.75
 # Healthy H100s of one node can be 5% apart.
 OVERALL_FLOOR = 0.08
 # Six deviations of the widest healthy spread that is published, the L4's 3%.
@@ -144,11 +147,12 @@ def _slower_than_peers(peers: list[Summary]) -> Iterator[tuple[int, str]]:
     excess -= np.nanmedian(excess, axis=0)
     overall = np.nanmedian(excess, axis=1)
     # A few GPUs say little about the spread, so they get more room.
-    few = 1 / len(timed)
+    few, far_out = 1 / len(timed), float(_far_out(overall))
     limit = max(
         math.log1p(OVERALL_FLOOR * (1 + 2 * few)),
-        _far_out(overall),
-        min(_far_out(overall) * (1 + 8 * few), math.log1p(WIDEST_HEALTHY)),
+        far_out,
+        -OVER_THIRD_FASTEST * float(np.sort(overall)[2]),
+        min(far_out * (1 + 8 * few), math.log1p(WIDEST_HEALTHY)),
     )
     over = {
         count: excess > np.maximum(_far_out(excess), max(limit, math.log1p(share)))

@@ -18,7 +18,7 @@ from msgspec import Meta, Struct, field
 from te_conformance.nodes.findings import CODE_OF_SUBJECT, WRONG_RERUNS, Finding
 from te_conformance.store import results
 from te_conformance.store.files import MAX_BYTES
-from te_conformance.store.results import Check, Ending, Outcome, Setting
+from te_conformance.store.results import Ending, Outcome, Setting
 
 T = TypeVar("T")
 _Positive = Annotated[float, Meta(gt=0)]
@@ -124,7 +124,9 @@ class _Check(Struct):
     measures: msgspec.Raw = msgspec.Raw(b"[]")
     evidence: _Evidence | None = None
 
-    key = Check.key
+    @property
+    def key(self) -> str:
+        return f"{self.name}[{'-'.join(filter(None, [self.target, self.parameters]))}]"
 
 
 class _Measured(Struct):
