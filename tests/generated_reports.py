@@ -1,9 +1,8 @@
 """Made-up reports, for testing what reads many of them.
 
-    python tests/generated_reports.py DIR NODES [REPORT]
+    python tests/generated_reports.py DIR NODES
 
-writes a fleet with one bad card or node of each kind, and prints what `fleet` should name. Given a
-real report, each made-up one carries its checks too, so that the files have a realistic size.
+writes a fleet with one bad card or node of each kind, and prints what `fleet` should name.
 """
 
 import math
@@ -39,12 +38,12 @@ def timing(workload, ms, precision="fp8", host_bound=False, memory=2**30):
     )
 
 
-def check(name, outcome="passed", target="te", parameters="", **fields):
+def check(name, outcome="passed", target="te", parameters="", kind="state", **fields):
     return Check(
         name=name,
         target=target,
         parameters=parameters,
-        kind="state",
+        kind=kind,
         outcome=outcome,
         seconds=0,
         **fields,
@@ -67,7 +66,7 @@ def write(folder, checks, status="passed", **setting):
     return folder
 
 
-def fleet(root, nodes, ballast=()):
+def fleet(root, nodes):
     """Cards differ by 1.5%, and each timing by a further 1%. Every tenth node is an older model."""
     rng, hosts = random.Random(0), [f"node{n:04}" for n in range(nodes)]
     planted = {
@@ -93,7 +92,7 @@ def fleet(root, nodes, ballast=()):
                 times = [t * 1.2 for t in times] if number == 1 else [times[0] * 1.5, *times[1:]]
             bits = Evidence(fingerprints=[f"{old} {'bits' in kinds}"])
             checks = [timed(f"gemm{i}", ms) for i, ms in enumerate(times)]
-            checks += [check("test_bits", evidence=bits), *ballast]
+            checks += [check("test_bits", evidence=bits)]
             checks += [check("test_soak", "failed")] * ("failed" in kinds)
             folder = write(
                 root / host / gpu,
@@ -111,5 +110,4 @@ def fleet(root, nodes, ballast=()):
 
 
 if __name__ == "__main__":
-    real = results.load(Path(sys.argv[3])).checks if sys.argv[3:] else ()
-    print(*sorted(fleet(Path(sys.argv[1]), int(sys.argv[2]), real)), sep="\n")
+    print(*sorted(fleet(Path(sys.argv[1]), int(sys.argv[2]))), sep="\n")

@@ -1,17 +1,47 @@
 """`te-conformance fleet`, on made-up reports."""
 
 import json
+import re
 
 import pytest
 
+import generated_fleets
 import generated_reports
-from generated_reports import check, write
+from generated_reports import check, timed, write
+from support import ROOT
 from te_conformance.cli import main
+from te_conformance.nodes import findings
+from te_conformance.store.results import Evidence, Measured, UnderLoad
+
+CARDS = [f"{number:08}-0000-0000-0000-000000000000" for number in range(8)]
+LAST_YEAR = "2020-01-01T00:00:00Z"
 
 
 def fleet(capsys, *args):
     status = main(["fleet", *map(str, args)])
     return status, "".join(capsys.readouterr())
+
+
+def named(capsys, *args):
+    """Each finding's code, node and card number."""
+    found = json.loads(fleet(capsys, *args, "--json")[1])["findings"]
+    return [(f["code"], f["node"], CARDS.index(f["gpu"]) if f["gpu"] else None) for f in found]
+
+
+def soaked(root, card, *wrong, bits="right", host="n1", tflops=680, watts=700, **setting):
+    """`wrong` are the subjects of the measures that the soak missed."""
+    outcome = "failed" if wrong else "passed"
+    load = UnderLoad(power_limit_w=watts, clocks_locked=False, pcie_lanes=16, max_pcie_lanes=16)
+    rates = {"soak TFLOP/s in BF16": tflops}
+    soak = check(
+        "test_soak",
+        outcome,
+        "torch",
+        kind="hardware",
+        measures=[Measured(subject=s, got=1, allowed="0", used=None, passed=False) for s in wrong],
+        evidence=Evidence(fingerprints=[bits], rates=rates, under_load=[load]),
+    )
+    return write(root / host / str(card), [soak], outcome, host=host, uuid=CARDS[card], **setting)
 
 
 def test_exactly_the_planted_ones_are_named(tmp_path, capsys):
@@ -22,7 +52,7 @@ def test_exactly_the_planted_ones_are_named(tmp_path, capsys):
 
 
 def test_only_the_newest_report_of_a_gpu_counts(tmp_path, capsys):
-    write(tmp_path / "job1", [check("test_a", "failed")], "failed", started="2020-01-01T00:00:00Z")
+    write(tmp_path / "job1", [check("test_a", "failed")], "failed", started=LAST_YEAR)
     write(tmp_path / "job2", [check("test_a")])
     assert fleet(capsys, tmp_path) == (0, "0 finding(s) among 1 device(s) on 1 node(s)\n")
 
@@ -45,7 +75,11 @@ def test_names_stay_text_on_the_page(tmp_path, capsys):
     [
         ("\ufeff# rack 1\r\nNODE.example.org slots=8\r\n\r\n", 0, "0 finding"),
         ("node\nother\n", 1, "missing  other"),
-        ("node[01-04]", 2, "scontrol show hostnames"),
+        ("node,gpu[08-11,13]\n", 1, "missing  gpu[08-11,13]"),
+        ("gpu[4-1]", 2, "not a host list"),
+        ("gpu[1-4", 2, "not a host, or a list"),
+        ("@compute", 2, "not a host, or a list"),
+        ("r[1-999]n[1-99999999999]", 2, "limit of 100000 hosts"),
         ("", 2, "names no host"),
     ],
 )
@@ -58,3 +92,137 @@ def test_host_files(tmp_path, capsys, hosts, status, message):
 
 def test_an_empty_folder_is_not_a_healthy_fleet(tmp_path, capsys):
     assert fleet(capsys, tmp_path)[0] == 2
+
+
+ONCE, AGAIN = ["wrong elements"], ["wrong elements", findings.WRONG_RERUNS]
+
+
+@pytest.mark.parametrize(
+    ("cards", "codes"),
+    [
+        ([(ONCE, "a"), ([], "right")], ["wrong-transient"]),
+        ([(AGAIN, "a"), ([], "right")], ["wrong-persistent"]),
+        ([(AGAIN, "a"), (AGAIN, "a"), ([], "right")], ["wrong-persistent"] * 2),
+        ([(AGAIN, "a")], ["wrong-result"]),
+        ([(AGAIN, "a"), (AGAIN, "b")], ["wrong-result"] * 2),
+        ([(AGAIN, "a"), (AGAIN, "a")], ["wrong-everywhere"] * 2),
+        ([([findings.THROTTLING], "right")], ["throttled"]),
+        ([([], "a"), ([], "b"), ([], "b")], ["bits"]),
+        ([([], "a")] * 2 + [([], "b")] * 3, ["bits-shared"] * 2),
+    ],
+)
+def test_whose_wrong_result_it_is(tmp_path, capsys, cards, codes):
+    for card, (wrong, bits) in enumerate(cards):
+        soaked(tmp_path, card, *wrong, bits=bits)
+    assert named(capsys, tmp_path) == [(code, "n1", card) for card, code in enumerate(codes)]
+
+
+def test_a_whole_node_with_one_wrong_answer_needs_no_new_cards(tmp_path, capsys):
+    soaked(tmp_path, 0, *AGAIN), soaked(tmp_path, 1, *AGAIN), soaked(tmp_path, 2, host="n2")
+    assert {code for code, _, _ in named(capsys, tmp_path)} == {"wrong-everywhere"}
+
+
+def test_a_card_that_reported_first_is_not_left_with_the_blame(tmp_path, capsys):
+    soaked(tmp_path, 0, *AGAIN)
+    assert named(capsys, tmp_path) == [("wrong-result", "n1", 0)]
+    soaked(tmp_path, 1, *AGAIN)
+    assert {code for code, _, _ in named(capsys, tmp_path)} == {"wrong-everywhere"}
+
+
+def test_of_two_cards_that_disagree_neither_is_named(tmp_path, capsys):
+    soaked(tmp_path, 0, bits="a"), soaked(tmp_path, 1, bits="b", host="n2")
+    assert named(capsys, tmp_path) == [("bits-tied", "", None)]
+    assert fleet(capsys, tmp_path, "--bad-nodes") == (1, "\n")
+
+
+@pytest.mark.parametrize(("wrong", "code"), [(ONCE, "wrong-transient"), ([], "bits")])
+def test_corruption_follows_its_card_until_it_is_cleared(tmp_path, capsys, wrong, code):
+    soaked(tmp_path, 1), soaked(tmp_path, 2)
+    old = soaked(tmp_path, 0, *wrong, bits="wrong", started=LAST_YEAR)
+    soaked(tmp_path, 0, host="n2")
+    assert named(capsys, tmp_path) == [(code, "n2", 0)]
+    (old / "results.json").rename(tmp_path / "away")
+    assert named(capsys, tmp_path) == [(code, "n2", 0)]
+    (tmp_path / "away").rename(old / "results.json")
+    assert named(capsys, tmp_path, f"--clear=GPU-{CARDS[0]}") == named(capsys, tmp_path) == []
+    soaked(tmp_path / "later", 0, *wrong, bits="wrong", started="2100-01-01T00:00:00Z")
+    assert named(capsys, tmp_path) == [(code, "n1", 0)]
+
+
+def test_a_mistyped_uuid_or_a_damaged_register_clears_nothing(tmp_path, capsys):
+    soaked(tmp_path, 0, *ONCE)
+    status, output = fleet(capsys, tmp_path, "--clear", CARDS[1])
+    assert (status, "does not list" in output, len(named(capsys, tmp_path))) == (2, True, 1)
+    (tmp_path / "corruption.json").write_text("{")
+    assert fleet(capsys, tmp_path)[0] == 2
+    assert (tmp_path / "corruption.json").read_text() == "{"
+
+
+def test_a_register_that_cannot_be_saved_still_lists(tmp_path, capsys):
+    soaked(tmp_path, 0, *ONCE)
+    (tmp_path / ".corruption.json.lock").mkdir()
+    status, output = fleet(capsys, tmp_path)
+    assert (status, "wrong-transient" in output, "cannot save" in output) == (1, True, True)
+
+
+def test_a_lower_power_limit_is_a_setting(tmp_path, capsys):
+    for card in range(4):
+        soaked(tmp_path, card)
+    soaked(tmp_path, 4, tflops=500, watts=400, host="n2")
+    soaked(tmp_path, 5, tflops=500, host="n3")
+    assert named(capsys, tmp_path) == [("slow", "n3", 5), ("configured", "n2", 4)]
+    assert fleet(capsys, tmp_path, "--bad-nodes") == (1, "n3\n")
+
+
+@pytest.mark.parametrize(("tflops", "watts", "slow"), [(560, 700, 0), (300, 700, 1), (300, 300, 0)])
+def test_a_lone_card_has_the_floor_of_its_model(tmp_path, capsys, tflops, watts, slow):
+    soaked(tmp_path, 0, tflops=tflops, watts=watts, model="nvidia-h100-80gb-hbm3-132sm")
+    assert named(capsys, tmp_path) == [("slow", "n1", 0)] * slow
+
+
+def test_a_shared_finding_is_one_line_and_each_has_its_metric(tmp_path, capsys):
+    for card in range(6):
+        soaked(tmp_path, card, findings.THROTTLING, host=f"gpu{card // 2 + 1:03}")
+    args = (tmp_path, "--expect=gpu[001-003,010]")
+    _, output = fleet(capsys, *args, f"--prometheus={tmp_path}/fleet.prom")
+    assert [line.split()[:2] for line in output.splitlines()[1:-1]] == [
+        ["throttled", "gpu[001-003]"],
+        ["missing", "gpu010"],
+    ]
+    assert (tmp_path / "fleet.prom").read_text().count("te_conformance_fleet_finding{") == 7
+    assert fleet(capsys, *args, "--bad-nodes") == (1, "gpu[001-003,010]\n")
+
+
+def test_names_stay_text_in_a_host_list_and_in_metrics(tmp_path, capsys):
+    write(tmp_path / "a", [], "incomplete", host='a,b "$(c)"')
+    args = ("--bad-nodes", f"--prometheus={tmp_path}/fleet.prom")
+    assert fleet(capsys, tmp_path, *args) == (1, "a_b____c__\n")
+    assert r'node="a,b \"$(c)\""' in (tmp_path / "fleet.prom").read_text()
+
+
+def test_a_mistyped_host_file_is_no_host(tmp_path, capsys):
+    assert fleet(capsys, tmp_path, "--expect=hosts.txt")[0] == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_that_an_editor_saved_again(tmp_path, capsys, encoding):
+    path = write(tmp_path / "a", [timed("gemm", 1)]) / "results.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=4), encoding)
+    assert fleet(capsys, tmp_path)[0] == 0
+
+
+def test_a_report_of_the_first_release(tmp_path, capsys):
+    (tmp_path / "results.json").write_bytes((ROOT / "tests/data/results-1.json").read_bytes())
+    assert fleet(capsys, tmp_path) == (0, "0 finding(s) among 1 device(s) on 1 node(s)\n")
+
+
+def test_the_manual_gives_each_code_its_next_step():
+    rows = re.findall(r"^\| (`.+`) \| ([a-z ]+) \|", (ROOT / "docs/clusters.md").read_text(), re.M)
+    steps = {code: step for codes, step in rows for code in re.findall("`(.+?)`", codes)}
+    assert steps.items() >= {(code, m.next_step) for code, m in findings.CODES.items()}
+
+
+def test_healthy_fleets_have_no_finding_and_a_card_that_is_12_percent_slow_is_named():
+    quiet, caught = generated_fleets.rates()
+    assert quiet >= 99
+    assert caught >= 95

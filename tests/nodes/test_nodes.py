@@ -2,14 +2,19 @@
 
 import json
 import os
-import time
+import shutil
 
 import pytest
+import torch
 
+import described_node
 import fake_nvml
-from support import ONE_CHECK, python, run_pytest
-from te_conformance.machine import inventory
-from te_conformance.nodes import health
+from generated_reports import write
+from support import ONE_CHECK, environment, python, run_pytest
+from te_conformance import processes
+from te_conformance.cli import main
+from te_conformance.nodes import launch, links
+from te_conformance.nodes.findings import Finding
 
 
 @pytest.fixture
@@ -103,21 +108,72 @@ def test_node_leaves_a_report_for_each_gpu_and_fleet_names_the_bad_one(tmp_path,
     ]
 
 
+def health_finds(folder, variables, *args):
+    """The exit code, and the code of the finding for each card's number."""
+    run = command(folder, "health", "--json", *args, **variables)
+    findings = json.loads(run.printed)["findings"]
+    by_card = {int(finding["gpu"][-1]): finding["code"] for finding in findings}
+    assert len(by_card) == len(findings), run.printed
+    return run.status, by_card
+
+
 @pytest.mark.parametrize(
     ("gpus", "status", "line"),
     [
         (["ok"], 0, "healthy: 1 GPU(s) tested"),
-        (["busy", "wrong"], 1, "hardware fault: GPU-card1 at 0000:11:00.0: test_"),
         (["hangs"], 1, "hardware fault: GPU-card0 at 0000:10:00.0: hung during test_"),
-        (["lost"], 1, "does not answer NVML"),
         (["raises"], 2, "software fault: GPU-card0 at 0000:10:00.0: test_"),
-        (["busy"], 3, "could not test: GPU-card0 at 0000:10:00.0: it is busy"),
-        ([], 3, "there is no GPU"),
     ],
 )
 def test_health(tmp_path, node, gpus, status, line):
     run = command(tmp_path, "health", "--within=60s", **node(*gpus))
     assert (run.status, line in run.output, run.output.count("\n")) == (status, True, 1), run.output
+
+
+def test_a_wrong_result_is_rerun_and_kept(tmp_path, node):
+    variables = node("ok", "wrong_in_bf16", "busy")
+    found = health_finds(tmp_path, variables, "--within=5m", "--soak=1s", "--report=out")
+    assert found == (1, {1: "wrong-persistent", 2: "busy"})
+    kept = torch.load(tmp_path / "out/GPU-card1/operands.pt")
+    assert torch.equal((kept["a"].double() @ kept["b"].double().T).bfloat16(), kept["wanted"])
+    assert (kept["got"] != kept["wanted"]).sum() == 1
+    (tmp_path / "out/GPU-card1/results.json").unlink()  # As the next run would.
+    assert "wrong-persistent" in command(tmp_path, "fleet", "out", **variables).output
+
+
+def test_a_bad_link_names_its_card(node, monkeypatch):
+    for name, value in environment(".", **node("ok", "link_flips_a_bit", "ok")).items():
+        monkeypatch.setenv(name, value)
+    finding = links.check(["GPU-card0", "GPU-card1", "GPU-card2"])
+    assert (finding.code, finding.gpu) == ("wrong-all-reduce", "GPU-card1")
+
+
+@pytest.mark.parametrize(
+    ("rank", "seconds", "code"),
+    [("import time; time.sleep(600)", 0.2, "hung"), ("raise OSError('no NCCL')", 60, "error")],
+)
+def test_ranks_that_hang_or_crash(monkeypatch, rank, seconds, code):
+    monkeypatch.setattr(links, "_RANK", rank)
+    monkeypatch.setattr(links, "SECONDS", seconds)
+    assert links.check(["GPU-a", "GPU-b"], seconds).code == code
+    assert links.check(["GPU-a", "MIG-b"]) is None
+
+
+def test_fleet_hears_of_the_links_that_node_found_broken(tmp_path, monkeypatch, capsys):
+    fake_nvml.install(monkeypatch, **described_node.answers(["ok", "ok"]))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(launch, "_start", passing_run)
+    node = ["node", f"--report={tmp_path}", "--node-name=n1", "--level", "full"]
+    for finding in (Finding("wrong-all-reduce", "wrong sums"), None):
+        monkeypatch.setattr(links, "check", lambda uuids, finding=finding: finding)
+        assert main(node) == main(["fleet", str(tmp_path)]) == bool(finding)
+        assert ("wrong-all-reduce  n1" in capsys.readouterr().out) == bool(finding)
+
+
+def passing_run(uuid, folder, args, count):
+    shutil.rmtree(folder, ignore_errors=True)
+    with (write(folder, [], uuid=uuid) / launch.LOG).open("wb") as log:
+        return processes.start(["true"], log)
 
 
 def test_health_ends_its_workers_when_time_is_up(tmp_path, node):
@@ -126,9 +182,8 @@ def test_health_ends_its_workers_when_time_is_up(tmp_path, node):
     assert (run.status, "did not start in time" in run.output) == (3, True)
 
 
-def test_health_survives_a_hung_nvml(monkeypatch):
-    fake_nvml.install(monkeypatch)
-    monkeypatch.setattr(inventory, "visible", lambda: time.sleep(5))
-    assert (
-        str(health.check(0, 0.2, None)[0]) == "te-conformance hardware fault: NVML does not answer"
-    )
+def test_health_ends_when_its_report_folder_hangs(tmp_path, node):
+    (tmp_path / "out/GPU-card0").mkdir(parents=True)
+    os.mkfifo(tmp_path / "out/GPU-card0/output.log")  # Opening it blocks, as a dead mount does.
+    run = command(tmp_path, "health", "--within=1s", "--report=out", **node("ok"))
+    assert (run.status, "could not test: it is stuck" in run.output) == (3, True)
