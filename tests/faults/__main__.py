@@ -21,6 +21,8 @@ ONLY_AT_FULL = {
     "test_a_huge_batch_of_tokens_keeps_its_last_rows",
     "test_cross_entropy_of_a_split_vocabulary_equals_the_whole",
     "test_megatron_blocks_in_fp8_track_bf16",
+    "test_free_memory_holds_every_pattern",
+    "test_training_steps_give_the_bits_that_other_cards_vote_on",
 }
 
 
@@ -47,7 +49,7 @@ def catch(faults, pool, thorough):
         if fault.aimed_at:
             level = "full" if set(fault.aimed_at) & ONLY_AT_FULL else "quick"
             names = " or ".join(f"{name}[" for name in fault.aimed_at)  # Not a file of that name.
-            selection = ("-m", "fp8", "-k", names, f"--level={level}")
+            selection = ("-m", "fp8 or hardware", "-k", names, f"--level={level}")
             selection += ("--maxfail=1",) * (len(fault.aimed_at) == 1)
             selection += (f"--model={CONFIG_OF[fault.name]}",) if fault.name in CONFIG_OF else ()
             return run_checks(fault.target, fault.name, *selection, FAULT_THOROUGH="1")

@@ -4,6 +4,7 @@ from faults import (  # noqa: F401
     aimed,
     in_attention,
     in_block_kernels,
+    in_cards,
     in_experts,
     in_kernels,
     in_loss,

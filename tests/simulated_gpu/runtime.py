@@ -57,6 +57,7 @@ def functions(card):
         "manual_seed": torch.default_generator.manual_seed,
         "memory_allocated": lambda device=None: memory.Allocation.allocated,
         "max_memory_allocated": lambda device=None: memory.Allocation.peak,
+        "mem_get_info": lambda device=None: (2**23, card.memory_mib * 2**20),
         "reset_peak_memory_stats": memory.reset_peak,
         "synchronize": _nothing,
         "Event": Event,

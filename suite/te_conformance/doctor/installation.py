@@ -10,9 +10,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from te_conformance.doctor.findings import Finding
-from te_conformance.machine import inventory, nvml
+from te_conformance.machine import defects, inventory, nvml
 from te_conformance.machine.install_failures import likely_cause
-from te_conformance.machine.telemetry import THROTTLING, Card, Telemetry
+from te_conformance.machine.telemetry import Card
+from te_conformance.nodes.findings import CODES
 
 
 def examine() -> Iterator[Finding]:
@@ -32,18 +33,20 @@ def _driver() -> Iterator[Finding]:
     else:
         advice = "install NVIDIA's driver, or start the container with GPU access"
         yield Finding("driver", "note", "NVML finds no NVIDIA driver", advice)
-    for slot in inventory.visible():
-        card = Card(slot.uuid.partition("-")[2])
+    slots = inventory.visible()
+    cards = [Card(slot.uuid.partition("-")[2]) for slot in slots]
+    for slot, card, known in zip(slots, cards, defects.of(cards), strict=True):
         now, default = card.read(), card.query("PowerManagementDefaultLimit")
-        throttling = Telemetry([now]).events(THROTTLING)
         facts = {"C": now.temperature_c, "W limit": now.power_limit_w}
         detail = ", ".join(f"{'unknown' if v is None else v} {unit}" for unit, v in facts.items())
         if slot.lost:
             yield Finding(str(slot), "broken", "it does not answer", "look for an Xid in dmesg")
-        elif throttling:
-            yield Finding(
-                str(slot), "broken", f"{detail}: {throttling[0]}", "check cooling and power"
-            )
+        elif known:
+            code, defect = next(iter(known.items()))
+            advice = f"{CODES[code].next_step} the GPU"
+            if code == "throttled":
+                advice = "check cooling and power"
+            yield Finding(str(slot), "broken", f"{detail}: {defect}", advice)
         elif default and now.power_limit_w and now.power_limit_w < default / 1000:
             advice = "timings will not compare with a baseline from the default limit"
             yield Finding(

@@ -13,7 +13,7 @@ from te_conformance.machine.description import Machine
 from te_conformance.plugin.selection import TARGET_NAME
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.store.results import Evidence
-from te_conformance.targets.base import Gemms, Target
+from te_conformance.targets.base import Target
 
 PROGRESS_EVERY_SECONDS = 10
 
@@ -54,11 +54,20 @@ def machine(pytestconfig: pytest.Config) -> Machine:
 
 
 @pytest.fixture
-def soak_seconds(pytestconfig: pytest.Config) -> float:
-    soaking = sum(
-        isinstance(target, Gemms) for target in pytestconfig.stash[CONTEXT].targets.values()
-    )
-    return pytestconfig.option.soak / soaking
+def soak_seconds(request: pytest.FixtureRequest) -> float:
+    return soak_share(request.node)
+
+
+def soak_share(item: pytest.Item) -> float:
+    """The soaks that run share `--soak`. `test_soak` has three modes to go through."""
+
+    def weight(check: pytest.Item) -> int:
+        soaks = "soak_seconds" in getattr(check, "fixturenames", ())
+        runs = soaks and not check.get_closest_marker("skip")
+        return runs * (3 if check.name.startswith("test_soak[") else 1)
+
+    own = weight(item)
+    return own and item.config.option.soak * own / sum(map(weight, item.session.items))
 
 
 @pytest.fixture

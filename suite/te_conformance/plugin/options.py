@@ -35,6 +35,7 @@ MARKERS = SUBJECTS | {
     },
     "model": "a layer of the model that --model names",
     "full": "exists only at --level full",
+    "native": "exists only where its recipe is not emulated",
     "only_on(device, gib=(low, high))": "exists only on 'cuda' or 'cpu', with this much memory",
     "uses": "exists only for targets that offer its modules, recipes and protocols",
 }

@@ -11,6 +11,7 @@ import torch
 
 from te_conformance.judge.measure import Expectations
 from te_conformance.machine import detection
+from te_conformance.plugin.fixtures import soak_share
 from te_conformance.plugin.selection import is_check, target_of
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.targets.base import Unavailable
@@ -84,8 +85,7 @@ class Safety:
     def _start_deadline(self, item: pytest.Item) -> None:
         """A C thread prints each stack and ends the process. It needs no signal and no GIL."""
         if is_check(item) and not self.option.usepdb:
-            soak = self.option.soak * ("soak_seconds" in getattr(item, "fixturenames", ()))
-            seconds = self.option.deadline + soak
+            seconds = self.option.deadline + soak_share(item)
             faulthandler.dump_traceback_later(seconds, file=self.stderr, exit=True)
 
     def _repeat(self, item: pytest.Item) -> None:

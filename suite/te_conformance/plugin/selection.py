@@ -135,6 +135,8 @@ def _admit(item: pytest.Item) -> bool:
         return False
     if not is_custom(item) and not _suits_the_model(item, markers):
         return False
+    if "native" in markers and markers & target.emulated:
+        return False
     if not all(_is_on(context.machine, *m.args, **m.kwargs) for m in item.iter_markers("only_on")):
         return False
     lacking = base.lacking(

@@ -35,7 +35,7 @@ def cause_of(failure: Check, checks: Sequence[Check]) -> Cause:
             "Run `-m grid` with that --row on the last good TE; list a fault with --known-issues."
         )
         return Cause("Transformer Engine, under the options named: only the grid fails", step)
-    if failure.name == "test_soak":
+    if failure.name.startswith("test_soak"):
         return Cause("the card or its cooling", _CARD)
     if "torch" in failed and (len(failed) > 1 or not passed):
         return Cause("cuBLAS, the driver or the card: plain PyTorch fails the check", _BELOW)

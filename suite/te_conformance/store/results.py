@@ -43,6 +43,15 @@ class Training(Strict):
     operands: dict[str, Operand]
 
 
+class UnderLoad(Strict):
+    """What NVML said of a GPU during a soak."""
+
+    power_limit_w: float | None
+    clocks_locked: bool
+    pcie_lanes: int | None
+    max_pcie_lanes: int | None
+
+
 class Evidence(Strict):
     """Data that a check records besides its measures."""
 
@@ -52,6 +61,7 @@ class Evidence(Strict):
     """Hashes of results that identical machines compute identically."""
     rates: dict[str, float] = Field(default_factory=dict)
     timings: list[TimingResult] = Field(default_factory=list)
+    under_load: list[UnderLoad] = Field(default_factory=list)
 
 
 class Check(Strict):
