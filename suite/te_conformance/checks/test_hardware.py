@@ -201,6 +201,7 @@ def test_soak_in_blocks(
 
 
 @pytest.mark.fp8
+@pytest.mark.bf16  # An older GPU has no TF32 either, and FP16 alone must not make `-m fp8` green.
 @pytest.mark.parametrize("precision", [BF16, FP16, FP32])
 def test_soak_unquantized(
     target: Gemms, precision: Precision, soaked: Soaked, expect: Expectations
