@@ -3,11 +3,13 @@
 import argparse
 import os
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from faults import gains
 from faults.catalogue import CATALOGUE
 from faults.in_models import CONFIG_OF
+from faults.in_upgrades import RECORDS, REPLAYS
 from faults.running import run_checks
 
 # One of each kind that the suite's own tests do not plant.
@@ -46,6 +48,8 @@ def main():
 
 def catch(faults, pool, thorough):
     def attempt(fault):
+        if {RECORDS, REPLAYS} & set(fault.aimed_at):
+            return in_an_upgrade(fault)
         if fault.aimed_at:
             level = "full" if set(fault.aimed_at) & ONLY_AT_FULL else "quick"
             names = " or ".join(f"{name}[" for name in fault.aimed_at)  # Not a file of that name.
@@ -69,6 +73,16 @@ def catch(faults, pool, thorough):
             print(outcome.output[-1500:], file=sys.stderr)
     print(f"\n{len(faults) - len(missed)} of {len(faults)} faults caught", *missed, sep="; missed ")
     return bool(missed)
+
+
+def in_an_upgrade(fault):
+    selection = ("-m", "upgrade", "-k", "Linear and delayed")
+    with tempfile.TemporaryDirectory() as folder:
+        if RECORDS in fault.aimed_at:
+            return run_checks(fault.target, fault.name, *selection, f"--record={folder}")
+        run_checks(fault.target, None, *selection, f"--record={folder}")
+        trusted = {"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
+        return run_checks(fault.target, fault.name, *selection, f"--replay={folder}", **trusted)
 
 
 def smallest_gains(pool):

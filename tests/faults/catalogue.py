@@ -16,6 +16,7 @@ from faults import (  # noqa: F401
     in_te_python,
     in_torch_target,
     in_update,
+    in_upgrades,
 )
 from faults.fault import CATALOGUE
 

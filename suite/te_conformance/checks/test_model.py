@@ -1,11 +1,10 @@
 """The layers of the user's own model, at their own sizes. They exist only with `--model`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import pytest
-import torch
 
+from te_conformance.checks.fitting import if_it_runs
 from te_conformance.checks.marks import uses
 from te_conformance.checks.rows import Grid
 from te_conformance.judge.measure import Expectations
@@ -17,18 +16,6 @@ from te_conformance.timing.workloads import Workload
 from te_conformance.workloads.model_layers import judge_gemms, judge_layer
 
 pytestmark = [pytest.mark.model, pytest.mark.fp8]
-
-
-@contextmanager
-def if_it_runs(target: Target, layer: Sized) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        pytest.skip(f"{layer.name} is too big for this device's free memory")
-    except Exception as error:
-        if isinstance(target, Configurable) and target.is_refusal(error):
-            pytest.skip(f"TE refuses {layer.name}: {error}")
-        raise
 
 
 @pytest.mark.numerics

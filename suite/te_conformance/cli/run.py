@@ -10,7 +10,7 @@ import pytest
 from te_conformance.paths import CHECKS, PACKAGE, RUN_INI
 from te_conformance.store import report_folder
 
-TAKE_A_VALUE = {"--checks", "--report", "--baselines", "--model", "-k"}
+TAKE_A_VALUE = {"--checks", "--report", "--baselines", "--model", "--record", "--replay", "-k"}
 
 
 def run(args: list[str]) -> int:

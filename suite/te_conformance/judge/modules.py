@@ -19,7 +19,7 @@ Results = Mapping[str, Tensor]
 def judge_module(
     spec: ModuleSpec, precision: Precision, got: Results, exact: Results, ideal: Results
 ) -> list[Measure]:
-    drift, quantized = _drift(spec, precision), precision.recipe is not None
+    drift, quantized = drift_of(spec, precision), precision.recipe is not None
     split = 0.0 if quantized else _split_k_noise(spec, precision, ideal["output"])
     if isinstance(spec, Attention):
         got, exact, ideal = (levelled(results, exact) for results in (got, exact, ideal))
@@ -68,7 +68,7 @@ def _behind_a_kink(spec: ModuleSpec, name: str) -> bool:
     return kinked and name != "output" and "fc2_" not in name
 
 
-def _drift(spec: ModuleSpec, precision: Precision) -> float:
+def drift_of(spec: ModuleSpec, precision: Precision) -> float:
     """The bias toward zero that truncating hardware adds, summed over the module's GEMMs."""
     depths = [shape[1] for shape in spec.parameters().values() if len(shape) == 2]
     # Two truncated operands lose under one step together, and a squaring activation doubles that.

@@ -63,7 +63,7 @@ def judge_tensor(
         why = "the exact result is about zero, so only backend-dependent rounding noise remains"
         return [Measure(f"{name}, error ratio", ratio, why, high=3 * UNQUANTIZED_RATIO)]
 
-    scatter = math.exp(SIGMAS * _standard_error(variance - variance.mean()) / variance.sum() / 2)
+    scatter = math.exp(SIGMAS * standard_error(variance - variance.mean()) / variance.sum() / 2)
     if quantized and noise.norm() > 2 * max(eps, drift) * exact.norm():
         high = scatter * (1 + FP8_RATIO_SLACK)
         why = (
@@ -105,7 +105,7 @@ def judge_amax(name: str, got: float, exact: Tensor, ideal: Tensor, dtype: torch
     return Measure(f"{name}, amax over exact", got / amax, why, 1 - slack, 1 + slack, best=1)
 
 
-def _standard_error(terms: Tensor) -> float:
+def standard_error(terms: Tensor) -> float:
     """The standard error of the difference between two such sums (actual and ideal).
 
     The terms have zero mean, and may be correlated within a row or a column.
@@ -117,7 +117,7 @@ def _standard_error(terms: Tensor) -> float:
 
 def _gain_error(noise: Tensor, exact: Tensor) -> float:
     bias = (noise * exact).sum() / exact.square().sum()
-    return _standard_error((noise - bias * exact) * exact)
+    return standard_error((noise - bias * exact) * exact)
 
 
 def _worst_region(name: str, squared_error: Tensor, variance: Tensor) -> Measure:

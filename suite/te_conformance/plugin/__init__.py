@@ -10,6 +10,7 @@ pytest_plugins = [
         "selection",
         "known_issues",
         "models",
+        "recordings",
         "fixtures",
         "baselines",
         "timed",

@@ -10,6 +10,7 @@ from te_conformance.machine.description import Machine
 from te_conformance.spec import BF16, Linear
 from te_conformance.spec.grid import Row
 from te_conformance.spec.models import Sized
+from te_conformance.store import recordings
 from te_conformance.store.models import MOST_TOKENS, Layer, Model
 
 CPU_TOKENS = 128
@@ -51,7 +52,7 @@ class Cases:
         return MOST_TOKENS if self.gpu_bytes else CPU_TOKENS
 
     def values(self, argument: str) -> dict[Sized | Row, Case]:
-        """For `model_gemm`, `model_layer`, `model_row` or `model_pass`."""
+        """For `model_gemm`, `model_layer`, `model_row`, `model_pass` or `model_recording`."""
         cases: dict[Sized | Row, Case] = {}
         for model in self.models:
             for layer in model.layers:
@@ -95,6 +96,15 @@ class Cases:
             yield Case(row, full=row not in rows)
             if row.names != row.plain.names:  # Or there is no other run to compare it with.
                 yield Case(layer.at_its_size(row, self.most_tokens), why_not, row not in rows)
+
+    def _model_recording(self, _: Model, layer: Layer) -> Iterator[Case]:
+        """With two experts at most, and narrowed until a recording takes it."""
+        tokens = min(self.most_tokens, recordings.MOST_TOKENS)
+        while layer.in_the_grid(tokens).weights > recordings.MOST_WEIGHTS:
+            side = "out_features" if layer.out_features >= layer.in_features else "in_features"
+            layer = layer.model_copy(update={side: getattr(layer, side) // 256 * 128})
+        sized = layer.in_the_grid(tokens)
+        yield Case(sized, self._why_not(layer, sized, TRAINING, "to train on"))
 
     def _why_not(self, layer: Layer, sized: Sized, room: Room, what: str = "for") -> str | None:
         if layer.refusal:

@@ -16,7 +16,7 @@ from te_conformance.store.models import Model
 from te_conformance.store.results import Check, LayerSpeed
 
 CASES = pytest.StashKey[Cases]()
-ARGUMENTS = {"model_gemm", "model_layer", "model_row", "model_pass"}
+ARGUMENTS = {"model_gemm", "model_layer", "model_row", "model_pass", "model_recording"}
 LISTED_SWITCHES = 8
 
 

@@ -22,6 +22,7 @@ SUBJECTS = {
     "grid": "TE's options and ways of calling, in generated combinations",
     "distributed": "several ranks; on GPUs it needs two",
     "hardware": "the tensor cores' accumulator, and a soak test",
+    "upgrade": "records or replays; exists only with --record or --replay",
 }
 MARKERS = SUBJECTS | {
     "fp8": "a check of a quantized recipe, or its BF16 control",
@@ -37,6 +38,7 @@ MARKERS = SUBJECTS | {
     "full": "exists only at --level full",
     "native": "exists only where its recipe is not emulated",
     "only_on(device, gib=(low, high))": "exists only on 'cuda' or 'cpu', with this much memory",
+    "only_for(*targets)": "exists only for these targets",
     "uses": "exists only for targets that offer its modules, recipes and protocols",
 }
 
@@ -80,6 +82,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         help="a Hugging Face config or a model file, whose layers take the place of the stock "
         "modules, grid and benchmarks; repeatable; write it as --model=FILE",
+    )
+    add(
+        "--record",
+        metavar="DIR",
+        type=Path,
+        help="store checkpoints and what the next steps computed; write it as --record=DIR",
+    )
+    add(
+        "--replay",
+        metavar="DIR",
+        type=Path,
+        help="resume a recording that you trust, and compare its steps; write it as --replay=DIR",
     )
     add(
         "--row",

@@ -125,10 +125,15 @@ def _rerun(item: pytest.Item) -> str:
     else:
         command += ["-k", item.name]
     command += [f"--level={option.level}", f"--seed={option.seed}"]
-    command += [f"--target={target_of(item).name}"] * bool(option.target) + ["--cpu"] * option.cpu
+    named = bool(option.target) or "replayed_layer" in fixtures  # A replay would also require `te`.
+    command += [f"--target={target_of(item).name}"] * named + ["--cpu"] * option.cpu
     command += [f"--known-issues={path}" for path in option.known_issues]
     if item.get_closest_marker("model"):
         command += [f"--model={path}" for path in option.model]
+    if "recorded_layer" in fixtures:
+        command.append(f"--record={option.record}")
+    if "replayed_layer" in fixtures:
+        command.append(f"--replay={option.replay}")
     if "row" in fixtures and option.row:
         command.append(f"--row={parameters(item)['row']}")
     if "timed" in fixtures:

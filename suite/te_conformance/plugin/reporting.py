@@ -1,19 +1,17 @@
 """`--report=DIR`: results reach the disk as they come."""
 
-import socket
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
-from te_conformance import __version__
 from te_conformance.plugin.records import check_in
-from te_conformance.plugin.session import CONTEXT, NOTES
+from te_conformance.plugin.session import NOTES, setting_of
 from te_conformance.plugin.verdict import VERDICT
 from te_conformance.report import pages
 from te_conformance.store import report_folder, results
-from te_conformance.store.results import Ending, Setting
+from te_conformance.store.results import Ending
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,20 +27,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 class Report:
     def __init__(self, session: pytest.Session, folder: Path) -> None:
         self.session, config = session, session.config
-        machine, self.folder = config.stash[CONTEXT].machine, folder.resolve()
-        self.setting = Setting(
-            started=results.now(),
-            suite=__version__,
-            host=config.option.node_name or socket.gethostname(),
-            device=machine.device,
-            model=machine.model,
-            uuid=machine.gpu.uuid if machine.gpu else None,
-            simulated=machine.simulated,
-            stack=machine.stack,
-            flags=machine.flags,
-            seed=config.option.seed,
-            level=config.option.level,
-        )
+        self.folder, self.setting = folder.resolve(), setting_of(config)
         self.running: list[str] = []
         self.failed: set[str] = set()
         config.add_cleanup(report_folder.claim(self.folder).release)

@@ -135,6 +135,8 @@ def _admit(item: pytest.Item) -> bool:
         return False
     if not is_custom(item) and not _suits_the_model(item, markers):
         return False
+    if any(target.name not in marker.args for marker in item.iter_markers("only_for")):
+        return False
     if "native" in markers and markers & target.emulated:
         return False
     if not all(_is_on(context.machine, *m.args, **m.kwargs) for m in item.iter_markers("only_on")):
@@ -153,7 +155,7 @@ def _admit(item: pytest.Item) -> bool:
 
 def _suits_the_model(item: pytest.Item, markers: set[str]) -> bool:
     option = item.config.option
-    if "model" in markers:  # Without a case, pytest leaves one with a placeholder.
+    if markers & {"model", "upgrade"}:  # Without a case, pytest leaves one with a placeholder.
         return any(isinstance(value, Sized | Row) for value in parameters(item).values())
     replaced = option.model and STOCK & {item.path.name, *markers}
     return not replaced or parameters(item).get("row") in option.row

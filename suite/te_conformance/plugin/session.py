@@ -1,6 +1,7 @@
 """Detects the machine and creates the targets, or refuses to start."""
 
 import os
+import socket
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS, IN_CHECKOUT, PACKAGE
 from te_conformance.plugin import startup, workers
 from te_conformance.report import terminal
+from te_conformance.store.results import Setting, now
 from te_conformance.targets import registry, te
 from te_conformance.targets.base import Target
 
@@ -81,6 +83,23 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
         *(f"notice: {notice}" for notice in capabilities.notices(machine)),
     ]
     return terminal.wrapped(lines)
+
+
+def setting_of(config: pytest.Config) -> Setting:
+    machine = config.stash[CONTEXT].machine
+    return Setting(
+        started=now(),
+        suite=__version__,
+        host=config.option.node_name or socket.gethostname(),
+        device=machine.device,
+        model=machine.model,
+        uuid=machine.gpu.uuid if machine.gpu else None,
+        simulated=machine.simulated,
+        stack=machine.stack,
+        flags=machine.flags,
+        seed=config.option.seed,
+        level=config.option.level,
+    )
 
 
 def describe_machine(cpu_only: bool) -> Machine:

@@ -6,6 +6,7 @@ import pytest
 
 from te_conformance.machine import requirements
 from te_conformance.paths import RUN_INI
+from te_conformance.plugin import recordings
 from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.models import Coverage
 from te_conformance.plugin.records import check_in
@@ -46,6 +47,7 @@ class Verdict:
         """False for a plain pytest run of other tests, which asked nothing of this suite."""
         option, baselines = self.config.option, self.config.stash[BASELINES]
         asked = [option.require, option.target, option.checks, option.report, option.model]
+        asked += [option.record, option.replay]
         asked += [baselines.comparing, baselines.saving, self.config.inipath == RUN_INI]
         return any([*asked, self.checks, self.deselected]) or not self.other_tests_ran
 
@@ -73,7 +75,9 @@ class Verdict:
         passed = [self.shown[check.key] for check in checks if check.outcome == "passed"]
         problems = requirements.unmet(option.target, option.require, passed)
         models = Coverage(self.config, checks)
-        problems += [*models.problems(), *self.config.stash[PROBLEMS]]
+        finished = session.exitstatus in _STATUS and not (self.cut_short or session.shouldfail)
+        upgrade = recordings.conclude(self.config, checks, finished and not session.shouldstop)
+        problems += [*models.problems(), *upgrade.problems, *self.config.stash[PROBLEMS]]
         if session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = self._exit_status(bool(problems))
         status = _STATUS.get(session.exitstatus, "incomplete")
@@ -87,6 +91,7 @@ class Verdict:
             *self._untested_torchao(),
             *verdict.te_and_tensor_cores(checks, machine),
             *models.lines(),
+            *upgrade.lines,
             *(unknown_parts_of_te() if "te" in self.context.targets else []),
             *[f"not selected: {self.deselected} checks"] * bool(self.deselected),
             *verdict.reasons(checks),

@@ -28,6 +28,12 @@ def cause_of(failure: Check, checks: Sequence[Check]) -> Cause:
         return Cause("the card: it passed when it was repeated", _CARD)
     if failure.message.startswith("[XPASS(strict)]"):
         return Cause("a known issue that no longer shows", "Correct or remove its entry.")
+    if replays := failure.evidence.replays:
+        if replays[0].outcome == "does not load":
+            step = "Take the way out that the failure names, here and in your job."
+            return Cause("this stack does not take the recorded checkpoint as it is", step)
+        step = "Run `-m numerics` on both stacks, to learn which of them is wrong."
+        return Cause("what changed between the recording's stack and this one", step)
     if failure.kind == CUSTOM:
         return Cause(f"what your check {failure.name} tests", "See the check's own message.")
     if {check.kind for check in checks if check.outcome == "failed"} == {"grid"}:

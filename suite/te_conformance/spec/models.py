@@ -11,6 +11,7 @@ from te_conformance.spec.modules import (
     LayerNormMLP,
     Linear,
     Norm,
+    TransformerLayer,
     label,
 )
 from te_conformance.spec.options import GEMMS, NORMS
@@ -25,7 +26,7 @@ TIMED = "model_"
 class Sized:
     """A module at a model's size."""
 
-    spec: LayerSpec
+    spec: LayerSpec | TransformerLayer
     tokens: int
     precision: Precision
     name: str = field(default="", compare=False)

@@ -44,11 +44,18 @@ def read(path: Path, model: type[Model], parse: Callable[[bytes], object] = pars
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise BadFile(path, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-        data = parse(content)
     except OSError as error:
         raise BadFile(path, error.strerror) from error
+    if len(content) > MAX_BYTES:
+        raise BadFile(path, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
+    return parsed(path, content, model, parse)
+
+
+def parsed(
+    path: Path, content: bytes, model: type[Model], parse: Callable[[bytes], object] = parse_json
+) -> Model:
+    try:
+        data = parse(content)
     except (ValueError, RecursionError) as error:
         raise BadFile(path, f"it cannot be parsed: {error}") from error
     version, known = isinstance(data, dict) and data.get("version"), _newest_version(model)

@@ -52,6 +52,15 @@ class UnderLoad(Strict):
     max_pcie_lanes: int | None
 
 
+class Replay(Strict):
+    """What became of one case of a recording."""
+
+    outcome: Literal[
+        "identical", "differs within rounding", "differs beyond rounding", "does not load"
+    ]
+    detail: str = ""
+
+
 class Evidence(Strict):
     """Data that a check records besides its measures."""
 
@@ -62,6 +71,8 @@ class Evidence(Strict):
     rates: dict[str, float] = Field(default_factory=dict)
     timings: list[TimingResult] = Field(default_factory=list)
     under_load: list[UnderLoad] = Field(default_factory=list)
+    replays: list[Replay] = Field(default_factory=list)
+    """One for each attempt."""
 
 
 class Check(Strict):
