@@ -31,6 +31,7 @@ KINK_NOISE = 0.05
 # A zeroed or misplaced region is 9 or more times the FP8 noise; a healthy one stays under 4.
 REGION_RATIO = 5.0
 TILE = 16
+SAME_CASTS = 0.5
 
 
 def judge_tensor(
@@ -93,7 +94,8 @@ def judge_same_casts(name: str, got: Tensor, exact: Tensor, ideal: Tensor) -> Me
     """For one GEMM on given operands, where no rounding upstream can flip a cast."""
     distance = ((got.double() - ideal).norm() / (ideal - exact).norm()).item()
     why = "16-bit roundings are a tenth of FP8's error, and casts with other scales 1.4 times it"
-    return Measure(f"{name}, distance from the ideal over FP8's error", distance, why, high=0.5)
+    subject = f"{name}, distance from the ideal over FP8's error"
+    return Measure(subject, distance, why, high=SAME_CASTS)
 
 
 def judge_amax(name: str, got: float, exact: Tensor, ideal: Tensor, dtype: torch.dtype) -> Measure:

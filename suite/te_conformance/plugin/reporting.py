@@ -9,7 +9,7 @@ import pytest
 from te_conformance.plugin.records import check_in
 from te_conformance.plugin.session import NOTES, setting_of
 from te_conformance.plugin.verdict import VERDICT
-from te_conformance.report import pages
+from te_conformance.report import pages, reproducers
 from te_conformance.store import report_folder, results
 from te_conformance.store.results import Ending
 
@@ -30,6 +30,7 @@ class Report:
         self.folder, self.setting = folder.resolve(), setting_of(config)
         self.running: list[str] = []
         self.failed: set[str] = set()
+        self.scripts: dict[str, str] = {}
         config.add_cleanup(report_folder.claim(self.folder).release)
         self.writer = results.Writer(self.folder, self.setting)
         pages.write_unfinished(self.setting, [], self.folder)
@@ -50,6 +51,8 @@ class Report:
         if check and check.key not in self.failed:  # A retry does not replace a failure.
             if check.outcome == "failed":
                 self.failed.add(check.key)
+            if script := getattr(report, "reproducer", None):
+                self.scripts[check.key] = script
             with self._stopping_on_error():
                 self.writer.add(check, Ending(running=self.running))
 
@@ -60,7 +63,9 @@ class Report:
         running = self.running if verdict.ending.status == "incomplete" else []
         with self._stopping_on_error():
             self.writer.update(verdict.ending.model_copy(update={"running": running}))
-            pages.write(results.load(self.folder), self.folder)
+            recorded = results.load(self.folder)
+            reproducers.write(recorded.checks, self.scripts, self.folder)
+            pages.write(recorded, self.folder)
             self.writer.close()
             return
         session.exitstatus = pytest.ExitCode.INTERRUPTED

@@ -12,8 +12,9 @@ from te_conformance.machine.capabilities import skip_reason
 from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS
 from te_conformance.plugin.session import CONTEXT, NOTES
-from te_conformance.spec import ModuleSpec, Precision, Recipe, label
+from te_conformance.spec import ModuleSpec, Precision, Recipe
 from te_conformance.spec.grid import Row
+from te_conformance.spec.ids import parameter_id
 from te_conformance.spec.models import Sized
 from te_conformance.targets import base
 
@@ -43,11 +44,7 @@ def parameters(item: pytest.Item) -> dict[str, object]:
 
 
 def pytest_make_parametrize_id(val: object) -> str | None:
-    """Users' own dataclasses are left to pytest: their text may hold an address."""
-    if isinstance(val, ModuleSpec):
-        return label(val)
-    ours = type(val).__module__.startswith("te_conformance.")
-    return str(val) if ours and dataclasses.is_dataclass(val) else None
+    return parameter_id(val)
 
 
 @pytest.hookimpl(tryfirst=True)  # So that every id starts with the target.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from te_conformance.report import models, timings
+from te_conformance.report import models, reproducers, timings
 from te_conformance.report.causes import cause_of
 from te_conformance.store.results import Results, Setting
 
@@ -49,6 +49,7 @@ def write(results: Results, folder: Path) -> None:
         "ending": results.ending,
         "counts": Counter(check.outcome for check in results.checks),
         "failures": [(check, cause_of(check, results.checks)) for check in failed[:SHOWN_FAILURES]],
+        "reproducers": reproducers.written(failed, folder),
         "hidden_failures": max(0, len(failed) - SHOWN_FAILURES),
         "closest": sorted(measures, key=lambda pair: -(pair[1].used or 0))[:SHOWN_MEASURES],
         "timings": timings.rows(results.timings),

@@ -108,6 +108,8 @@ class Issue(_Circumstances):
     workaround: str = ""
     harmless: bool = False
     """Whether it only costs time, and changes no result."""
+    example: Text | None = None
+    """The full name of a check, or a row of the grid, that shows it. It becomes the reproducer."""
     match: list[Match] = Field(min_length=1)
 
     @property

@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 FILES = ("results.json", "summary.md", "report.html")
+REPRODUCERS = "repro"
 _RUNS_NOTHING = ("-h", "--help", "--version", "--co", "--collect-only", "--markers", "--fixtures")
 
 
@@ -21,6 +22,8 @@ def claim(folder: Path) -> BaseFileLock:
         raise OSError(f"another run is writing to {folder}; give each run its own") from None
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
+    for script in folder.glob(f"{REPRODUCERS}/*_{'[0-9a-f]' * 8}.py"):  # A renamed copy stays.
+        script.unlink()
     return lock
 
 

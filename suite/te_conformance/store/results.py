@@ -87,6 +87,8 @@ class Check(Strict):
     message: str = ""
     """Why it failed, was skipped or was expected to fail; or a notice, if it passed."""
     rerun: str = ""
+    no_reproducer: str = ""
+    """Why a failure cannot be put into a script."""
     repeated: bool | None = None
     """Whether a second attempt failed too, if there was one."""
     measures: list[Measured] = Field(default_factory=list)

@@ -45,10 +45,8 @@ class Block(nn.Module):
     def __init__(self, target: Configurable, row: Row, device: object, dtype: torch.dtype) -> None:
         super().__init__()
         self.row, self.size = row, size_of(row)
-        self.init, self.call = _sizes(row) | row.merged("init"), row.merged("call")
-        init = dict(self.init)
-        if row.has("mask_in_forward"):
-            self.call |= {name: init.pop(name) for name in _ALSO_OF_FORWARD if name in init}
+        init, self.call = arguments_of(row)
+        self.init = _sizes(row) | row.merged("init")
         if "tp_group" in init:
             init["tp_group"] = torch.distributed.group.WORLD
         if "init_method" in init:
@@ -106,7 +104,7 @@ class Block(nn.Module):
         """Values that BF16 and FP16 both hold, and that do not depend on how they are split."""
         shapes = {name: (sum(map(len, ps)), *ps[0].shape[1:]) for name, ps in self.parts().items()}
         centred = self.init.get("zero_centered_gamma", False)
-        return {name: _weight(name, shape, centred, seed) for name, shape in shapes.items()}
+        return {name: drawn_weight(name, shape, centred, seed) for name, shape in shapes.items()}
 
     @property
     def _batch_first(self) -> bool:
@@ -114,6 +112,14 @@ class Block(nn.Module):
 
     def _batch(self, x: Tensor) -> int:
         return x.shape[0 if self._batch_first else 1]
+
+
+def arguments_of(row: Row) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of the module's constructor, and of its `forward`."""
+    init, call = _sizes(row) | row.merged("init"), row.merged("call")
+    if row.has("mask_in_forward"):
+        call |= {name: init.pop(name) for name in _ALSO_OF_FORWARD if name in init}
+    return init, call
 
 
 def size_of(row: Row) -> Size:
@@ -142,7 +148,7 @@ def gaussian(shape: tuple[int, ...], seed: int) -> Tensor:
 
 
 @lru_cache(maxsize=256)
-def _weight(name: str, shape: tuple[int, ...], zero_centered: bool, seed: int) -> Tensor:
+def drawn_weight(name: str, shape: tuple[int, ...], zero_centered: bool, seed: int) -> Tensor:
     values = gaussian(shape, seed + zlib.crc32(name.encode()))
     if len(shape) == 2:
         return (values / shape[1] ** 0.5).bfloat16().half().bfloat16()
@@ -150,7 +156,7 @@ def _weight(name: str, shape: tuple[int, ...], zero_centered: bool, seed: int) -
     return (values / 4 + is_gamma).bfloat16().half().bfloat16()
 
 
-forget_weights = _weight.cache_clear
+forget_weights = drawn_weight.cache_clear
 
 
 @lru_cache(maxsize=64)  # A graph's capture must find them on the device already.

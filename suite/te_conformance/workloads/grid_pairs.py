@@ -90,7 +90,7 @@ def _against_the_reference(target: Parts, row: Row, seed: int) -> list[Measure]:
     exact = {name: t for name, t in exact.items() if t.numel() >= FEWEST_ELEMENTS}
     got = {name: t.to("cpu", row.precision.dtype) for name, t in got.items()}
     precision = row.precision.unquantized if row.module in NORMS else row.precision
-    spec = _nearest_spec(row)
+    spec = nearest_spec(row)
     measures = judge_module(spec, precision, got, exact, ideal)
     if row.module in ONE_GEMM and precision.recipe and not row.has("fp8_output"):
         measures.append(judge_same_casts("output", *(t["output"] for t in (got, exact, ideal))))
@@ -109,7 +109,7 @@ def _solve(
     return {"output": y.detach()} | {f"grad({name})": arithmetic.store(t) for name, t in named}
 
 
-def _nearest_spec(row: Row) -> ModuleSpec:
+def nearest_spec(row: Row) -> ModuleSpec:
     """The judge reads from it how many GEMMs add their hardware's errors."""
     activation = row.merged("init").get("activation", "gelu")
     if row.module in ATTENDING:

@@ -19,6 +19,7 @@ from te_conformance.machine.capabilities import release
 from te_conformance.machine.description import TeInstall
 from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
 from te_conformance.spec.options import OPS
+from te_conformance.spec.te_names import RECIPE_CLASSES, recipe_call
 from te_conformance.targets.base import (
     Cast,
     ScalingState,
@@ -32,9 +33,6 @@ from te_conformance.targets.te.configured import ConfiguredModule
 from te_conformance.targets.te.modules import attention_backend, construct
 from te_conformance.targets.te.operations import Operations
 
-_RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling"} | {
-    name: recipe.class_name for name, recipe in blocks.RECIPES.items()
-}
 _SUPPORT_QUERIES = {"fp8": "is_fp8_available"} | {
     name: recipe.support_query for name, recipe in blocks.RECIPES.items()
 }
@@ -90,7 +88,7 @@ class TeTarget:
         self.te_recipes = import_module("transformer_engine.common.recipe")
         self.version = release(import_module("transformer_engine").__version__)
         self.recipes = frozenset(
-            n for n, kind in _RECIPES.items() if hasattr(self.te_recipes, kind)
+            n for n, kind in RECIPE_CLASSES.items() if hasattr(self.te_recipes, kind)
         )
         self.rolls_zero_amax = os.getenv("NVTE_UNFUSED_FP8_UPDATE") == "1"
 
@@ -220,24 +218,12 @@ class TeTarget:
         return self.te.fp8_autocast(fp8_recipe=self._recipe(recipe), **options)
 
     def _recipe(self, recipe: Recipe) -> object:
+        name, options = recipe_call(recipe)
         if recipe.scaling not in self.recipes:
-            raise Unavailable(_RECIPES[recipe.scaling])
-        kind = getattr(self.te_recipes, _RECIPES[recipe.scaling])
-        unusual = {
-            "use_power_2_scales": recipe.power_2_scales,
-            "disable_stochastic_rounding": not recipe.stochastic_rounding,
-            "backward_override": recipe.backward,
-        }
-        options: dict[str, object] = {name: value for name, value in unusual.items() if value}
+            raise Unavailable(name)
+        kind = getattr(self.te_recipes, name)
         for name in options.keys() - kind.__dataclass_fields__.keys():  # TE would drop it silently.
             raise Unavailable(f"`{name}` of {kind.__name__}")
-        if recipe.scaling == "delayed":
-            options |= {
-                "margin": recipe.margin,
-                "amax_history_len": recipe.history,
-                "amax_compute_algo": recipe.amax_algo,
-                "fp8_dpa": recipe.attention,
-            }
         return kind(fp8_format=self.te_recipes.Format[recipe.format], **options)
 
     def storing(self, recipe: Recipe | None, **options: bool) -> AbstractContextManager[object]:

@@ -107,16 +107,13 @@ def decode_mxfp8(codes: Tensor, scale_codes: Tensor) -> Tensor:
 
 
 class TeRecipe(NamedTuple):
-    class_name: str
     support_query: str
     """The method of TE's global state that says whether this GPU runs it."""
     cast: Callable[[Tensor, Operand, bool], Copies]
 
 
 RECIPES = {
-    "block_scaling": TeRecipe(
-        "Float8BlockScaling", "is_fp8_block_scaling_available", _block_scaling
-    ),
-    "mxfp8": TeRecipe("MXFP8BlockScaling", "is_mxfp8_available", _mxfp8),
-    "nvfp4": TeRecipe("NVFP4BlockScaling", "is_nvfp4_available", _nvfp4),
+    "block_scaling": TeRecipe("is_fp8_block_scaling_available", _block_scaling),
+    "mxfp8": TeRecipe("is_mxfp8_available", _mxfp8),
+    "nvfp4": TeRecipe("is_nvfp4_available", _nvfp4),
 }

@@ -11,14 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.spec.options import NORMS
+from te_conformance.spec.te_names import SPELLINGS
 from te_conformance.targets.base import Slots, Unavailable
 
-_ATTENTION_SPELLING = {"eps": "layernorm_epsilon"}
-_SPELLINGS = {
-    "MultiheadAttention": _ATTENTION_SPELLING,
-    "TransformerLayer": _ATTENTION_SPELLING
-    | {"attn_mask_type": "self_attn_mask_type", "qkv_format": "attn_input_format"},
-}
 _TRACKED_STREAM = "model-parallel-rng"
 
 
@@ -45,7 +40,7 @@ def tracker() -> Callable[[], object]:
 class ConfiguredModule(nn.Module):
     def __init__(self, name: str, arguments: dict[str, Any]) -> None:
         super().__init__()
-        kind, self.spelling = getattr(_te(), name), _SPELLINGS.get(name, {})
+        kind, self.spelling = getattr(_te(), name), SPELLINGS.get(name, {})
         if "get_rng_state_tracker" in arguments:
             arguments["get_rng_state_tracker"] = tracker()
             if "rng_tracker_name" in parameters_of(kind.__init__):

@@ -6,36 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from te_conformance.spec.operations import Chain, Step
 from te_conformance.targets.base import Slots, Unavailable
 from te_conformance.targets.te.configured import parameters_of, require_arguments, tracker
-
-_ACTIVATIONS = {
-    name.lower(): name
-    for name in [
-        "GELU",
-        "GEGLU",
-        "GLU",
-        "QGELU",
-        "QGEGLU",
-        "ReLU",
-        "ReGLU",
-        "SReLU",
-        "SReGLU",
-        "SiLU",
-        "SwiGLU",
-    ]
-} | {"clamped_swiglu": "ClampedSwiGLU"}
-# For each kind of operation, the row's arguments that it takes, and its own names for them.
-_OF_A_NORM = {name: name for name in ("eps", "zero_centered_gamma", "sm_margin")}
-_OF_AN_ACTIVATION = {name: name for name in ("cache_quantized_input", "glu_interleave_size")}
-_OF_A_BIAS = {"tp_group": "tensor_parallel_group"}
-_OF_A_GEMM = _OF_A_BIAS | {
-    "parallel_mode": "tensor_parallel_mode",
-    "sequence_parallel": "sequence_parallel",
-    "fuse_wgrad_accumulation": "accumulate_into_main_grad",
-    "delay_wgrad_compute": "delay_wgrad_compute",
-    "get_rng_state_tracker": "rng_state_tracker_function",
-}
 
 
 class Operations(nn.Module):
@@ -43,55 +16,16 @@ class Operations(nn.Module):
         super().__init__()
         if "get_rng_state_tracker" in arguments:
             arguments["get_rng_state_tracker"] = tracker()
-        self.arguments, self.named = arguments, Slots()
-        given, width, out = arguments.get, arguments["in_features"], arguments["out_features"]
-        self.widening = 1 if name == "ops.Sequential" else out // width
-        steps = [_make("MakeExtraOutput", in_place=True)] if given("MakeExtraOutput") else []
-        if name == "ops.Sequential":
-            steps += self.mlp(width, out)
-        elif name == "ops.Linear":
-            steps += self.linear("", width, out)
-        else:
-            sizes, options = (given("num_gemms"), width, out), self.taken(_OF_A_GEMM)
-            steps += [
-                self.weighted("GroupedLinear", "", *sizes, bias=given("bias", True), **options)
-            ]
-        if given("ConstantScale"):
-            steps.append(_make("ConstantScale", given("ConstantScale")))
-        if given("AddExtraInput"):
-            steps.append(_make("AddExtraInput", in_place=True))
-        self.inner = _make("Sequential", *steps)
+        self.arguments, self.named, chain = arguments, Slots(), Chain(name, arguments)
+        self.widening = chain.widening
+        self.inner = _make("Sequential", *map(self.operation, chain.steps()))
 
-    def taken(self, names: dict[str, str]) -> dict[str, Any]:
-        return {own: self.arguments[name] for name, own in names.items() if name in self.arguments}
-
-    def mlp(self, width: int, ffn: int) -> list[Any]:
-        given = self.arguments.get
-        activation, norm = given("activation", "gelu"), given("normalization", "LayerNorm")
-        options = given("activation_params", {}) | self.taken(_OF_AN_ACTIVATION)
-        return [
-            self.weighted(norm, "layer_norm_", width, **self.taken(_OF_A_NORM)),
-            *self.linear("fc1_", width, ffn * (1 + activation.endswith("glu"))),
-            _make(_ACTIVATIONS[activation], **options),
-            *self.linear("fc2_", ffn, width),
-        ]
-
-    def linear(self, prefix: str, width: int, out: int) -> list[Any]:
-        given, options = self.arguments.get, self.taken(_OF_A_GEMM)
-        steps, bias = [_make("Quantize")] if given("Quantize") else [], given("bias", True)
-        if not given("BasicLinear"):
-            return [*steps, self.weighted("Linear", prefix, width, out, bias=bias, **options)]
-        steps.append(self.weighted("BasicLinear", prefix, width, out, **options))
-        options = self.taken(_OF_A_BIAS) | {"tensor_parallel": "parallel_mode" in self.arguments}
-        return [*steps, self.weighted("Bias", prefix, out, **options)] if bias else steps
-
-    def weighted(self, name: str, prefix: str, *args: object, **options: object) -> Any:
-        place = {"device": self.arguments["device"], "dtype": self.arguments["params_dtype"]}
-        operation = _make(name, *args, **place, **options)
+    def operation(self, step: Step) -> Any:
+        operation = _make(step.kind, *step.args, **step.options)
         groups = ["", *map(str, range(self.arguments.get("num_gemms", 0)))]
         for attribute in (kind + group for kind in ("weight", "bias") for group in groups):
             if getattr(operation, attribute, None) is not None:
-                self.named[prefix + attribute] = [(operation, attribute)]
+                self.named[f"{step.prefix}{attribute}"] = [(operation, attribute)]
         return operation
 
     def forward(self, x: Tensor, m_splits: list[int] | None = None) -> list[Tensor]:

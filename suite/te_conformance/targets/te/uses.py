@@ -18,7 +18,7 @@ from te_conformance.targets.base import Work
 
 # Fused attention may add in any order, and its choice of kernel depends on the call. The Python
 # scale update keeps another history, so only the rows that ask for it get it.
-_REPEATABLE = {
+REPEATABLE = {
     "NVTE_FLASH_ATTN": "0",
     "NVTE_FUSED_ATTN": "0",
     "NVTE_UNFUSED_ATTN": "1",
@@ -47,7 +47,7 @@ def repeatable(switches: Mapping[str, str]) -> Iterator[None]:
         switches = {"NVTE_BIAS_DROPOUT_FUSION": "0", **switches}
     # Dynamo turns eager at its recompile limit, which could fall between the two runs of a pair.
     with (
-        mock.patch.dict(os.environ, _REPEATABLE | dict(switches)),
+        mock.patch.dict(os.environ, REPEATABLE | dict(switches)),
         torch.compiler.set_stance("force_eager"),
     ):
         attention._attention_backends["backend_selection_requires_update"] = True

@@ -1,0 +1,1 @@
+"""Reproducers: one case of a check, as a script that needs nothing of this suite."""

@@ -1,0 +1,35 @@
+"""What TE calls our recipes and options."""
+
+from te_conformance.spec.recipes import Recipe
+
+RECIPE_CLASSES = {
+    "delayed": "DelayedScaling",
+    "current": "Float8CurrentScaling",
+    "block_scaling": "Float8BlockScaling",
+    "mxfp8": "MXFP8BlockScaling",
+    "nvfp4": "NVFP4BlockScaling",
+}
+_ATTENTION_SPELLING = {"eps": "layernorm_epsilon"}
+SPELLINGS = {
+    "MultiheadAttention": _ATTENTION_SPELLING,
+    "TransformerLayer": _ATTENTION_SPELLING
+    | {"attn_mask_type": "self_attn_mask_type", "qkv_format": "attn_input_format"},
+}
+
+
+def recipe_call(recipe: Recipe) -> tuple[str, dict[str, object]]:
+    """Its class, and the arguments besides `fp8_format`."""
+    unusual = {
+        "use_power_2_scales": recipe.power_2_scales,
+        "disable_stochastic_rounding": not recipe.stochastic_rounding,
+        "backward_override": recipe.backward,
+        "fp8_dpa": recipe.attention and recipe.scaling == "delayed",
+    }
+    options: dict[str, object] = {name: value for name, value in unusual.items() if value}
+    if recipe.scaling == "delayed":
+        options |= {
+            "margin": recipe.margin,
+            "amax_history_len": recipe.history,
+            "amax_compute_algo": recipe.amax_algo,
+        }
+    return RECIPE_CLASSES[recipe.scaling], options
