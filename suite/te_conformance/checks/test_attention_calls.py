@@ -67,6 +67,7 @@ CALLS = {
     "2hd": (_grouped, replace(_causal, views="2hd")),
 }
 IN_EVERY_PRECISION = ("packed", "gaps", "deepseek", "bottom_right")
+UNCACHED = Call(Batch("sbhd", (56,) * 5), "causal")  # No other check has this shape.
 
 # Each call keeps most of what a cache could take for its key.
 SERIES = {
@@ -166,10 +167,9 @@ def test_attention_keeps_nothing_from_earlier_calls(
 def test_attention_trains_after_inference_mode(
     target: Parts, backend: str, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    call = Call(Batch("sbhd", (56,) * 5), "causal")  # No other check has cached this shape.
-    step = Step.draw(_grouped, call, precision, seed)
+    step = Step.draw(_grouped, UNCACHED, precision, seed)
     with target.attention_backend(backend):
-        module = attention.build(target, _grouped, call).eval()
+        module = attention.build(target, _grouped, UNCACHED).eval()
         leaves = step.leaves(target.device)
         with torch.inference_mode():
             step.forward(module, leaves)

@@ -24,6 +24,7 @@ _mean = Loss("mean", weights="mean")
 SMOOTHED = replace(_mean, label="smoothed", smoothing=0.1, offset=3)
 IGNORED = replace(_mean, label="ignored_mean", ignored=0.3)
 LARGE = replace(_mean, label="large", scale=300, offset=-5000)
+CONFIDENT = replace(_mean, confidence=14)
 ARGMAX = Loss("argmax", 70002, (2, 2), scale=0.01, offset=1, options=(("return_argmax", True),))
 CASES = [
     _mean,
@@ -79,7 +80,7 @@ def test_cross_entropy_keeps_the_gradient_of_a_confident_token(
     target: Parts, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     """It is the small difference between a probability and 1, so neither may be rounded first."""
-    batch = loss.draw(replace(_mean, confidence=14), precision.dtype, seed)
+    batch = loss.draw(CONFIDENT, precision.dtype, seed)
     expect(*loss.judge(batch, loss.run(target, batch), rounded_once=True))
 
 
