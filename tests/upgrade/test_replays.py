@@ -85,7 +85,9 @@ def test_the_size_of_a_gradient_that_is_only_rounding_is_free():
     name = "grad(self_attention.layernorm_qkv.key_bias)"
     old = problem.run_after_warmup(TARGET, None)
     new = old | {name: old[name] * 1.125}
-    assert all(m.passed for m in judge_result(LAYER.spec, BF16, name, new, old, problem.exact[name]))
+    assert all(
+        m.passed for m in judge_result(LAYER.spec, BF16, name, new, old, problem.exact[name])
+    )
 
 
 def test_a_case_without_steps_is_refused():

@@ -26,8 +26,6 @@ from te_conformance.spec import (
     Recipe,
     TransformerLayer,
 )
-from te_conformance.spec.models import Sized
-from te_conformance.spec.recipes import STOCHASTIC
 from te_conformance.targets.base import Target
 from te_conformance.workloads import comparing
 from te_conformance.workloads.gpt import SMALL, STANDARD
@@ -177,15 +175,6 @@ IN_WHOLE_BLOCKS = [
     Case("plain", GroupedLinear(128, 256, rows=(128, 0, 256)), Data(blocks=True), tokens=(384,)),
 ]
 PARTIAL_BLOCKS = Case("partial_blocks", Linear(160, 96), Data(blocks=True), tokens=(224,))
-
-# A Linear shows the smallest change in a GEMM, and a layer has every other kind of state.
-# Stochastic rounding differs on every stack, and takes more elements to average out.
-RECORDED = [
-    Sized(spec, 256, precision, type(spec).__name__)
-    for precision in (BF16, DELAYED, CURRENT, *IN_BLOCKS)
-    for side in [256 if precision in STOCHASTIC else 128]
-    for spec in (Linear(side, side), replace(_layer, ffn=128))
-]
 
 
 def cross(cases: list[Case], precisions: list[Precision]) -> list[object]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from te_conformance.checks.cases import RECORDED
 from te_conformance.plugin.model_cases import Case, Cases
 from te_conformance.plugin.models import CASES
 from te_conformance.plugin.session import CONTEXT, runs_nothing, setting_of
@@ -126,7 +125,7 @@ def _to_record(config: pytest.Config) -> Iterator[object]:
         return
     targets = config.option.target or list(config.stash[CONTEXT].targets)[:1]
     of_models = config.stash[CASES].values("model_recording")
-    for layer, skip, _ in ({layer: Case(layer) for layer in RECORDED} | of_models).values():
+    for layer, skip, _ in ({layer: Case(layer) for layer in recording.STOCK} | of_models).values():
         marks = [pytest.mark.only_for(*targets), pytest.mark.skipif(bool(skip), reason=skip or "")]
         yield pytest.param(layer, marks=marks + [pytest.mark.model] * (layer in of_models))
 

@@ -97,7 +97,9 @@ def _with_reproducer(item: pytest.Item, check: Check) -> tuple[str | None, Check
     try:
         if is_custom(item):
             raise NoScript("it is a check of your own")
-        return script(Case(check.name, parameters(item), check.target, seed, check.message), about), check
+        return script(
+            Case(check.name, parameters(item), check.target, seed, check.message), about
+        ), check
     except Exception as error:  # Whatever goes wrong here must not cost the run its report.
         why = str(error) if isinstance(error, NoScript) else f"making it raised {error!r}"
         return None, check.model_copy(update={"no_reproducer": why})

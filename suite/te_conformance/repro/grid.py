@@ -13,7 +13,14 @@ from te_conformance.spec.models import SizedRow
 from te_conformance.spec.operations import Chain
 from te_conformance.spec.options import GROUPED, MADE, NORMS, OPS
 from te_conformance.spec.te_names import SPELLINGS
-from te_conformance.workloads.grid_blocks import HEADS, INITIAL, LENGTH, WIDTH, arguments_of, size_of
+from te_conformance.workloads.grid_blocks import (
+    HEADS,
+    INITIAL,
+    LENGTH,
+    WIDTH,
+    arguments_of,
+    size_of,
+)
 from te_conformance.workloads.grid_stages import STAGES
 
 

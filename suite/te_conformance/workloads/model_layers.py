@@ -10,7 +10,15 @@ from torch import Tensor
 from te_conformance.judge.gemm import SPLIT_FROM_K
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.modules import judge_module
-from te_conformance.spec import FP32, GroupedLinear, LayerNormMLP, Linear, Norm, Precision
+from te_conformance.spec import (
+    FP32,
+    GroupedLinear,
+    LayerNormMLP,
+    Linear,
+    Norm,
+    Precision,
+    TransformerLayer,
+)
 from te_conformance.spec.models import LayerSpec, Sized
 from te_conformance.targets.base import Target
 from te_conformance.workloads import comparing, linear_gemms, problems
@@ -63,6 +71,7 @@ def _judge_by_its_core(target: Target, layer: Sized, seed: int) -> list[Measure]
     results there are the core's, and every operand has the core's amax.
     """
     spec, precision = layer.spec, layer.precision
+    assert not isinstance(spec, TransformerLayer), "no model has one"
     # Without FP8 the judge must allow for split-K, which it does only from that many tokens on.
     rows = _Copies(layer.tokens, CORE if precision.recipe or not layer.weights else SPLIT_FROM_K)
     axis = "ffn" if isinstance(spec, LayerNormMLP) else "out"

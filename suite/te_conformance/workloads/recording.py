@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.replays import distance, judge_result, judge_scaling, judge_update
-from te_conformance.spec import TransformerLayer
+from te_conformance.spec import BF16, CURRENT, DELAYED, IN_BLOCKS, Linear, TransformerLayer
 from te_conformance.spec.models import Sized
+from te_conformance.spec.recipes import STOCHASTIC
 from te_conformance.store.results import Replay
 from te_conformance.targets.base import Parts, Target, Unavailable
 from te_conformance.workloads import problems
@@ -32,6 +33,15 @@ ADAM: dict[str, Any] = {"lr": 2**-9, "betas": (0.9, 0.95), "eps": 1e-8, "weight_
 SEQUENCE = 64
 # An optimizer treats all elements alike, so these few of each tensor stand for it.
 UPDATED_ELEMENTS = 1024
+
+# A Linear shows the smallest change in a GEMM, and a layer has every other kind of state.
+# Stochastic rounding differs on every stack, and takes more elements to average out.
+STOCK = [
+    Sized(spec, 256, precision, type(spec).__name__)
+    for precision in (BF16, DELAYED, CURRENT, *IN_BLOCKS)
+    for side in [256 if precision in STOCHASTIC else 128]
+    for spec in (Linear(side, side), TransformerLayer(128, 128, heads=2))
+]
 
 _WAYS_OUT = {
     "the model": "load only the parameters: leave out each `_extra_state` and pass strict=False, "
