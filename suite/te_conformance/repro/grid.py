@@ -1,6 +1,5 @@
 """What the template of the grid needs to know of a row, as pieces of Python source."""
 
-import re
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any
 
 from te_conformance.repro.scripts import NoScript, literal
 from te_conformance.spec.grid import Row
-from te_conformance.spec.models import SizedRow
 from te_conformance.spec.operations import Chain
 from te_conformance.spec.options import GROUPED, MADE, NORMS, OPS
 from te_conformance.spec.te_names import SPELLINGS
@@ -35,13 +33,9 @@ class Pair:
 
     row: Row
 
-    @staticmethod
-    def shrunk(row: Row, failure: str) -> "Pair":
-        if smallest := re.search(r"--row=(\S+)$", failure):
-            row = SizedRow.parse(smallest[1])
-        if stages := STAGES.keys() & row.names:
+    def __post_init__(self) -> None:
+        if stages := STAGES.keys() & self.row.names:
             raise NoScript(f"{min(stages)} has no short form inside a row of the grid")
-        return Pair(row)
 
     def pick(self, pattern: str, then: object, otherwise: object) -> str:
         return self.either(lambda row: str(then if row.has(pattern) else otherwise))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -11,6 +11,7 @@ from typing import NoReturn
 import jinja2
 
 from te_conformance.repro.sources import Quoter, pruned
+from te_conformance.spec.models import SizedRow
 
 TEMPLATES = Path(__file__).with_name("templates")
 """In its folder `checks`, each is named after its check."""
@@ -19,7 +20,7 @@ _IMPORTS = "# Imports of quoted code\n"
 _IMPOSSIBLE = {
     "soak|memory_holds": "it needs minutes of load on this very card",
     "rank|shard|split_vocab|its_group": "it needs several ranks",
-    "": "this check has no short form",
+    "": "this check has no template for one",
 }
 
 
@@ -40,6 +41,8 @@ class Case:
 
 def script(case: Case, about: Sequence[str]) -> str:
     """The lines of `about` become its opening comment."""
+    if smallest := re.search(r"--row=(\S+)$", case.failure):  # Whichever check ran that row.
+        case = replace(case, check="test_grid", parameters={"row": SizedRow.parse(smallest[1])})
     template, quote = f"checks/{case.check}.jinja", Quoter()
     if not (TEMPLATES / template).is_file():
         reasons = (why for names, why in _IMPOSSIBLE.items() if re.search(names, case.check))
