@@ -2,7 +2,7 @@
 
 known [GLOB...]: each known issue's script exits 1 on the newest release that it affects, and 0 on
 the oldest later one that no other known issue spoils for it.
-healthy VERSION [GLOB...]: the script of each case that no known issue touches exits 0.
+healthy REPORT [GLOB...]: the scripts of cases that passed in that run of ci/te-on-cpu exit 0.
 """
 
 import argparse
@@ -13,12 +13,13 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from te_conformance.repro.examples import case_of, collected, reproducer, shows_in
+from te_conformance.repro.examples import case_of, reproducer, shows_in
 from te_conformance.repro.scripts import NoScript, script
-from te_conformance.spec.grid import committed
+from te_conformance.store import results
 from te_conformance.store.known_issues import SHIPPED, load, within
 
 ROOT = Path(__file__).parents[1]
@@ -43,7 +44,8 @@ def run(release, scripts, folder):
     for name, text in scripts.items():
         path = folder / release / f"{name[:200]}.py"
         path.write_text(text)
-        by_card["h100" if any(word in text for word in NEEDS_A_CARD) else ""].append((name, path))
+        card = "b200" if "recipes.MXFP8" in text or "recipes.NVFP4" in text else "h100"
+        by_card[card if any(word in text for word in NEEDS_A_CARD) else ""].append((name, path))
     for card, named in by_card.items():
         env = {
             "PYTHONPATH": f"{CACHE}/te-{release}:{ROOT}/tests:{ROOT}/suite",
@@ -85,22 +87,18 @@ def known(options):
 
 
 def healthy(options):
-    cases = collected() | {str(row): case_of(str(row)) for row in committed()}
-    by_check = defaultdict(list)
-    for name, case in cases.items():
-        if "[" in name and case.check == "test_grid":
-            continue
-        if chosen(name, options) and not touching(name, options.release):
-            by_check[case.check].append(name)
-    scripts = {}
+    report, by_check, scripts = results.load(options.report), defaultdict(list), {}
+    for check in report.checks:
+        if check.outcome == "passed" and chosen(check.key, options):
+            by_check[check.name].append(
+                check.parameters if check.name == "test_grid" else check.key
+            )
     for names in by_check.values():
         for name in random.Random(0).sample(names, min(len(names), options.most)):
-            try:
-                scripts[name] = script(cases[name], [name])
-            except NoScript:
-                continue
-    wanted = {(options.release, name): 0 for name in scripts}
-    return wrong({options.release: scripts}, wanted, options.out)
+            with suppress(NoScript):
+                scripts[name] = script(case_of(name), [name])
+    release = report.setting.stack["TE"]
+    return wrong({release: scripts}, {(release, name): 0 for name in scripts}, options.out)
 
 
 def chosen(name, options):
@@ -131,7 +129,7 @@ if __name__ == "__main__":
         command = commands.add_parser(function.__name__)
         command.set_defaults(command=function)
         if function is healthy:
-            command.add_argument("release", choices=RELEASES)
+            command.add_argument("report", type=Path)
             command.add_argument("--most", type=int, default=8, help="cases of each check")
         command.add_argument("globs", nargs="*")
     options = parser.parse_args()

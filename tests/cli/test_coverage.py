@@ -105,7 +105,7 @@ def test_without_te(monkeypatch, capsys):
         ("2.11.0", "Linear(name)", "left out"),
         ("2.22.0.dev0+abc", "Linear(name)", "checked"),
         ("2.12.0", "fp8_autocast", "left out"),
-        ("2.12.0", "Fp8Padding.forward(new)", "left out"),
+        ("2.12.0", "InferenceParams(new)", "left out"),
         ("2.12.0", "Linear(ub_new)", "unknown"),
     ],
 )

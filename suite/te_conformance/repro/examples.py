@@ -63,6 +63,8 @@ class _Collector:
         return parameter_id(val)
 
     def pytest_itemcollected(self, item: pytest.Function) -> None:
+        if item.get_closest_marker("model"):  # Its cases come from a user's file.
+            return
         spec = getattr(item, "callspec", None)
         name = f"{item.originalname}[te{f'-{spec.id}' if spec else ''}]"
         self.cases[name] = Case(item.originalname, spec.params if spec else {})
