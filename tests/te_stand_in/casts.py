@@ -121,6 +121,11 @@ def _fill(output, values, quantizer):
         blocks.reduce_amax(amax, quantizer)
         options = quantizer.force_pow_2_scales, quantizer.amax_epsilon
         scale = current_scale(amax, torch.finfo(fp8).max, *options)
+        if RELEASE < (
+            2,
+            16,
+        ):  # The quantizer's buffer starts uninitialised, and FusedAdam reads it.
+            quantizer.scale.data.fill_(scale)
     codes = to_codes(values.float() * scale, fp8).contiguous()
     if CAST_SETS_USAGE:
         data, transpose = _has_data(quantizer), _has_transpose(quantizer)
