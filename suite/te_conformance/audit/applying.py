@@ -1,15 +1,17 @@
 """Applies a precision plan without changing the model's modules, parameters or checkpoints."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from difflib import get_close_matches
 
 from torch import nn
 
 from te_conformance.audit import layers, libraries
 from te_conformance.audit.errors import AuditError
-from te_conformance.audit.layers import Layer
-from te_conformance.audit.switches import PRECISIONS, Switch
-from te_conformance.store.plans import Plan, PrecisionName, is_fp8
+from te_conformance.audit.layers.base import Layer
+from te_conformance.audit.switches import Switch
+from te_conformance.spec import PrecisionName, is_fp8
+from te_conformance.store.plans import Plan
 
 
 class Applied:
@@ -24,10 +26,17 @@ class Applied:
             name: _switch(found[name], precision, target) for name, precision in precisions.items()
         }
         self._before = {name: vars(found[name].module).get("forward") for name in precisions}
+        self._exposed = ExitStack()
         for switch in self.switches.values():
+            self._exposed.enter_context(switch.layer.exposed())
             vars(switch.layer.module)["forward"] = switch
 
+    def set(self, precisions: Mapping[str, PrecisionName]) -> None:
+        for name, precision in precisions.items():
+            self.switches[name].precision = precision
+
     def remove(self) -> None:
+        self._exposed.close()
         while self._before:
             name, before = self._before.popitem()
             attributes = vars(self.switches[name].layer.module)
@@ -53,13 +62,12 @@ def check(found: Mapping[str, Layer], precisions: Mapping[str, PrecisionName]) -
             hint = "".join(f"; the nearest is {n!r}" for n in get_close_matches(name, found, n=1))
             raise AuditError(f"the plan names {name!r}, but the model has no such layer{hint}")
         layer = found[name]
-        if problem := layer.why_fixed() or (is_fp8(precision) and layer.why_not_fp8()):
+        if problem := layer.why_fixed() or layer.why_not(precision):
             raise AuditError(f"{name!r} cannot run in {precision}: {problem}")
 
 
 def _switch(layer: Layer, precision: PrecisionName, wanted: str | None) -> Switch:
     name = libraries.choose(layer.library or wanted, layer.device, is_fp8(precision))
-    target, recipe = libraries.target_named(name, layer.device), PRECISIONS[precision].recipe
-    if recipe and recipe.scaling not in target.recipes:
-        raise AuditError(f"{layer.name!r} cannot run in {precision}: this TE lacks that recipe")
-    return Switch(layer, target, precision)
+    if problem := libraries.why_not(name, layer.device, precision):
+        raise AuditError(f"{layer.name!r} cannot run in {precision}: {problem}")
+    return Switch(layer, libraries.target_named(name, layer.device), precision)

@@ -1,4 +1,4 @@
-"""Detects torch GEMM calls with FP8 operands."""
+"""Detects torch GEMM calls with FP8 operands, and casts to FP8."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 class GemmSpy(TorchFunctionMode):
     """A function mode: a dispatch mode would see more, but changes which kernels torch picks."""
 
-    saw_fp8 = False
+    saw_fp8 = saw_cast = False
 
     def __torch_function__(
         self,
@@ -25,7 +25,9 @@ class GemmSpy(TorchFunctionMode):
     ) -> Any:
         if getattr(func, "__name__", "").partition(".")[0] in _GEMMS:
             self.saw_fp8 |= any(map(_holds_fp8, args))
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        self.saw_cast |= func is Tensor.to and result.dtype in _FP8
+        return result
 
 
 def _holds_fp8(x: object) -> bool:

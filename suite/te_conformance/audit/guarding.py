@@ -16,7 +16,8 @@ from te_conformance.audit.hysteresis import LayerState, LossTrend
 from te_conformance.audit.watching import Watch
 from te_conformance.reference.formats import FORMATS
 from te_conformance.reference.scaling import scale_for
-from te_conformance.store.plans import Plan, PrecisionName, is_fp8
+from te_conformance.spec import PrecisionName, is_fp8
+from te_conformance.store.plans import Plan
 
 VERSION = 1
 _log = logging.getLogger("te_conformance.audit")

@@ -10,7 +10,7 @@ from torch import nn
 from te_conformance.audit.errors import AuditError
 from te_conformance.machine import capabilities, detection
 from te_conformance.machine.description import Machine
-from te_conformance.spec import Recipe
+from te_conformance.spec import PRECISIONS, PrecisionName, Recipe
 from te_conformance.targets import registry, te
 from te_conformance.targets.base import Target
 from te_conformance.targets.scaled_mm import modules
@@ -42,6 +42,22 @@ def choose(name: str | None, device: torch.device, fp8: bool = True) -> str:
     if problem := capabilities.skip_reason(machine, {name, "quantized"} if fp8 else {name}):
         raise AuditError(f"the {name} target cannot run a model on {device}: {problem}")
     return name
+
+
+def why_not(name: str, device: torch.device, precision: PrecisionName) -> str | None:
+    """Why a target lacks a precision's recipe."""
+    if (recipe := PRECISIONS[precision].recipe) is None:
+        return None
+    if recipe.scaling not in target_named(name, device).recipes:
+        return "this TE lacks that recipe"
+    return capabilities.skip_reason(_machine(device.type), {name, recipe.scaling})
+
+
+def is_fast(name: str, device: torch.device, precision: PrecisionName) -> bool:
+    """Whether a precision is worth offering. A CPU stands in for any GPU."""
+    recipe, emulated = PRECISIONS[precision].recipe, target_named(name, device).emulated
+    slow = device.type == "cuda" and recipe is not None and recipe.scaling in emulated
+    return not (slow or why_not(name, device, precision))
 
 
 def describe(name: str, device: torch.device) -> str:

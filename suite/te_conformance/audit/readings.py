@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from te_conformance.reference.formats import FORMATS, Fp8Format
@@ -18,7 +19,7 @@ BULK = 0.95
 
 @dataclass(frozen=True)
 class Reading:
-    """One operand at one step, cast with its delayed scale if any, else with current scaling."""
+    """One operand at one step, cast as its recipe casts it."""
 
     step: int
     format: Format
@@ -33,7 +34,7 @@ class Reading:
     bulk_error: float
     """`error` without the largest values, which would dominate the norm."""
     fresh_bulk_error: float
-    """`bulk_error` with a scale computed from this step's amax."""
+    """`bulk_error` with a scale computed from this step's amax, or its block's."""
 
     @property
     def reach(self) -> float:
@@ -41,16 +42,23 @@ class Reading:
         return 1.0 if self.scale is None else self.amax * self.scale / FORMATS[self.format].max
 
 
-def sample(x: Tensor, scale: Tensor | None) -> Tensor:
-    """Packs the amax, the scale (or -1) and sampled values of `x`, without a device sync."""
+def sample(x: Tensor, scale: Tensor | None, block: tuple[int, int] | None = None) -> Tensor:
+    """Packs the amax, the scale (or -1), sampled values and their blocks' amaxes, with no sync."""
     low, high = x.aminmax()
-    amax = torch.maximum(-low, high).float().reshape(1)
+    amax, places = torch.maximum(-low, high).float().reshape(1), _places(x.numel(), x.device)
     scale = torch.full_like(amax, -1) if scale is None else scale.reshape(1)
-    return torch.cat([amax, scale, x.take(_places(x.numel(), x.device)).float()])
+    parts = [amax, scale, x.take(places).float()]
+    if block:
+        width = x.shape[-1]
+        amaxes = F.max_pool2d(x.abs().reshape(1, -1, width), block, ceil_mode=True)
+        parts.append(amaxes[0, places // width // block[0], places % width // block[1]].float())
+    return torch.cat(parts)
 
 
 def larger(a: Tensor, b: Tensor) -> Tensor:
     """The sample with the larger amax. NaN counts as the largest."""
+    if a.shape != b.shape:  # The recipe changed within a step.
+        return b
     return torch.where((a[0] >= b[0]) | a[0].isnan(), a, b)
 
 
@@ -59,11 +67,12 @@ def read(samples: Sequence[Tensor], formats: Sequence[Format], step: int) -> lis
     if not samples:
         return []
     device = samples[0].device
-    groups = {name: [i for i, f in enumerate(formats) if f == name] for name in FORMATS}
+    groups: dict[tuple[Format, int], list[int]] = {}
+    for i, (format, packed) in enumerate(zip(formats, samples, strict=True)):
+        groups.setdefault((format, len(packed)), []).append(i)
     tables = [
-        _statistics(torch.stack([samples[i].to(device) for i in group]), FORMATS[name])
-        for name, group in groups.items()
-        if group
+        _statistics(torch.stack([samples[i].to(device) for i in group]), FORMATS[format])
+        for (format, _), group in groups.items()
     ]
     order = [i for group in groups.values() for i in group]
     rows = sorted(zip(order, torch.cat(tables).tolist(), strict=True))
@@ -74,9 +83,11 @@ def read(samples: Sequence[Tensor], formats: Sequence[Format], step: int) -> lis
 
 
 def _statistics(samples: Tensor, format: Fp8Format) -> Tensor:
-    amax, delayed, x = samples.double().split([1, 1, SAMPLED], dim=1)
-    x = x.abs()
-    fresh = torch.where((amax > 0) & amax.isfinite(), format.max / amax, 1).clamp(max=FP32_MAX)
+    amax, delayed, x, of_blocks = samples.double().tensor_split([1, 2, 2 + SAMPLED], dim=1)
+    x, top = x.abs(), of_blocks if of_blocks.numel() else amax
+    fresh = torch.where((top > 0) & top.isfinite(), format.max / top, 1).clamp(max=FP32_MAX)
+    if of_blocks.numel():  # A block's scale is a power of two.
+        fresh = fresh.log2().floor().exp2()
     scale = torch.where(delayed < 0, fresh, delayed)
     cast, fresh_cast = ((format.round(x * s) / s).nan_to_num() for s in (scale, fresh))
     bulk = x <= x.topk(math.ceil(SAMPLED * (1 - BULK))).values[:, -1:]

@@ -136,3 +136,22 @@ IN_BLOCKS = [_in_blocks(name) for name in BLOCK_RECIPES]
 STOCHASTIC = [_in_blocks(name) for name, blocks in BLOCK_RECIPES.items() if blocks.stochastic]
 ROUND_TO_NEAREST = [precision for precision in IN_BLOCKS if precision not in STOCHASTIC]
 SWIZZLED = [_in_blocks(name) for name, blocks in BLOCK_RECIPES.items() if blocks.swizzled]
+
+PrecisionName = Literal[
+    "fp8_current", "fp8_delayed", "block_scaling", "mxfp8", "bf16", "fp16", "fp32"
+]
+PRECISIONS: dict[PrecisionName, Precision] = {
+    "fp8_current": CURRENT,
+    "fp8_delayed": DELAYED,
+    "block_scaling": BLOCK_SCALING,
+    "mxfp8": MXFP8,
+    "bf16": BF16,
+    "fp16": FP16,
+    "fp32": FP32,
+}
+"""What a plan can give a layer, by the name that it stores."""
+FP8_BY_RECIPE = {p.recipe.scaling: name for name, p in PRECISIONS.items() if p.recipe}
+
+
+def is_fp8(precision: PrecisionName) -> bool:
+    return PRECISIONS[precision].recipe is not None

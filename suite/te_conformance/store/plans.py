@@ -3,28 +3,37 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from te_conformance.spec import FP8_BY_RECIPE, PrecisionName
 from te_conformance.store import files
 from te_conformance.store.files import Strict
 
-PrecisionName = Literal["fp8_current", "fp8_delayed", "bf16", "fp16", "fp32"]
+Quantity = Literal["loss", "output", "gradients"]
+Kind = Literal["nn.Linear", "Conv1D", "experts", "router", "te", "te.ops"]
+
+
+def stored_name(precision: object) -> object:
+    """A recipe's name stands for FP8 with that recipe."""
+    return FP8_BY_RECIPE.get(precision, precision) if isinstance(precision, str) else precision
 
 
 class Budget(Strict):
-    """The allowed relative error of the loss or output, against the model with FP32 layers."""
+    """The allowed relative error of a quantity, against the model with FP32 layers."""
 
-    on: Literal["loss", "output"] = "loss"
+    on: Quantity = "loss"
     limit: Annotated[float, Field(gt=0, strict=True)] = 0.01
 
 
 class Choice(Strict):
-    precision: PrecisionName
+    precision: Annotated[PrecisionName, BeforeValidator(stored_name)]
     reason: str = ""
+    kind: Kind | None = Field(None, exclude_if=lambda kind: kind is None)
+    """What kind of module the layer is, for exports. Version 1 does not say."""
 
 
 class Plan(Strict):
-    version: Literal[1]
+    version: Literal[1, 2]
     budget: Budget
     layers: Annotated[dict[str, Choice], Field(min_length=1)]
     """By the names of `named_modules`. A layer that is left out runs as it did."""
@@ -39,7 +48,3 @@ class Plan(Strict):
 
     def save(self, path: str | Path) -> None:
         files.write(Path(path), self)
-
-
-def is_fp8(precision: PrecisionName) -> bool:
-    return precision.startswith("fp8")

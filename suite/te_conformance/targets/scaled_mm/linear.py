@@ -27,6 +27,10 @@ def autocast(recipe: Recipe | None) -> Iterator[None]:
         _recipe = outer
 
 
+def active_recipe() -> Recipe | None:
+    return _recipe
+
+
 def unquantized(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.device.type != "cpu":
         return F.linear(x, weight, bias)

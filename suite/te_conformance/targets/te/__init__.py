@@ -164,6 +164,11 @@ class TeTarget:
         uses.forget_recompute()
         uses.forget_process_groups()
 
+    @staticmethod
+    def active_recipe() -> Recipe | None:
+        """The scaling and format of the enclosing autocast."""
+        return meta.described(_state().get_fp8_recipe()) if _state().is_fp8_enabled() else None
+
     def suspended(self) -> AbstractContextManager[object]:
         """Disables an enclosing FP8 autocast, which `autocast(None)` does not."""
         return (getattr(self.te, "autocast", None) or self.te.fp8_autocast)(enabled=False)

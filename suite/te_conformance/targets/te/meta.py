@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from te_conformance.spec import Format
+from te_conformance.spec import Recipe
+from te_conformance.spec.te_names import RECIPE_CLASSES
 from te_conformance.targets.base import ScalingState
 
 Slots = dict[str, tuple[str, int]]
@@ -31,13 +32,20 @@ def scaling_state(module: nn.Module, version: tuple[int, ...]) -> dict[str, Scal
     return states
 
 
-def ran_fp8(module: nn.Module) -> bool:
-    """The module's `fp8` flag from its last forward. TE's GEMMs bypass torch's dispatcher."""
-    return kind_of(module) is not None and bool(module.fp8)
+def last_recipe(module: nn.Module) -> Recipe | None:
+    """That of the module's last forward pass. TE's GEMMs bypass torch's dispatcher."""
+    return described(_meta(module)["recipe"]) if module.fp8 else None
 
 
-def gradient_format(module: nn.Module) -> Format:
-    return "E4M3" if _meta(module).get("fp8_max_bwd") == 448 else "E5M2"
+def described(recipe: Any) -> Recipe:
+    """The scaling and format of one of TE's recipes. A custom one counts as current scaling."""
+    kinds = {kind.__name__ for kind in type(recipe).__mro__}
+    scaling = next((name for name, kind in RECIPE_CLASSES.items() if kind in kinds), "current")
+    return Recipe(scaling, recipe.fp8_format.name if hasattr(recipe, "fp8_format") else "HYBRID")
+
+
+def is_quantized(x: Tensor) -> bool:
+    return hasattr(x, "_quantizer")
 
 
 def allow_new_scales(module: nn.Module) -> None:
