@@ -10,27 +10,30 @@ import math
 from collections import deque
 from collections.abc import Mapping
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from te_conformance.audit.layers.base import Call
 from te_conformance.audit.switches import Switch, intercepting
 from te_conformance.audit.trials import Trials
 
 CONFIDENCE = 0.95  # Probability that as many new batches stay within the budget.
-DRIFT = 0.1  # Relative variation of the systematic error between batches (docs/audit.md).
+DRIFT = 0.1  # Relative variation of the systematic error from batch to batch (docs/audit-reference.md).
 CHANCE = 2.0  # A first-order term above this many standard errors is treated as systematic.
 
 
 class Forecast(NamedTuple):
     error: float
+    batches: int
     noise: float = 0.0
     """The standard error of the first-order term."""
 
     @property
     def spread(self) -> float:
-        return math.hypot(self.noise, DRIFT * self.error)
+        """The systematic error drifts in both the old batches and the new."""
+        return math.hypot(self.noise, DRIFT * self.error * math.sqrt(2 / self.batches))
 
     @property
     def at_most(self) -> float:
@@ -42,15 +45,15 @@ class Forecast(NamedTuple):
 
 def forecast(trials: Trials, switches: Mapping[str, Switch], harm: float) -> Forecast:
     """Forecasts the current precisions. `harm` is the sum of their estimated squared errors."""
-    if trials.budget.on == "output":  # A norm has no random-sign term to cancel.
-        return Forecast(trials.measure()[0])
+    if trials.budget.on != "loss":  # A norm has no random-sign term to cancel.
+        return Forecast(trials.measure()[0], len(trials.batches))
     runs = [_both_ways(trials, switches, index) for index in range(len(trials.batches))]
     total = trials.reference_loss * len(runs)
     real, mirrored = (sum(losses) / total - 1 for losses in zip(*runs, strict=True))
     steady, noise = (real + mirrored) / 2, math.sqrt(harm) / abs(total)
     if abs(real - steady) <= CHANCE * noise:
-        return Forecast(abs(steady), noise)
-    return Forecast(abs(real), math.sqrt(2) * noise)  # Noise of both old and new batches.
+        return Forecast(abs(steady), len(runs), noise)
+    return Forecast(abs(real), len(runs), math.sqrt(2) * noise)  # Both old and new batches have it.
 
 
 @torch.no_grad()
@@ -60,8 +63,8 @@ def _both_ways(trials: Trials, switches: Mapping[str, Switch], index: int) -> tu
     errors: dict[str, deque[Tensor]] = {name: deque() for name in switches}
     strayed = False
 
-    def record(name: str, y: Tensor, args: Any, kwargs: Any) -> Tensor:
-        exact = switches[name].output_in("fp32", args, kwargs)
+    def record(name: str, y: Tensor, call: Call) -> Tensor:
+        exact = switches[name].rerun("fp32", call)
         errors[name].append((y - exact).bfloat16())
         return y
 

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from te_conformance.audit import layers
+from te_conformance.audit import census, layers
 from te_conformance.audit.applying import Applied
 from te_conformance.audit.errors import AuditError
+from te_conformance.audit.sketch import Sketch
+from te_conformance.spec import PrecisionName
 from te_conformance.store.plans import Budget
 
 Loss = Callable[[Any, Any], Tensor]
@@ -34,9 +38,18 @@ class Trials:
             if not math.isfinite(value):
                 raise AuditError(f"the loss is {value} on batch {number}, even with FP32 layers")
         self.reference_loss = fmean(value for value, _ in self.reference)
-        self._size = _norm(output for _, output in self.reference)
-        if not (self._size if budget.on == "output" else self.reference_loss):
-            raise AuditError(f"the {budget.on} is 0, so its relative error is undefined")
+        self.size = _norm(sketch for _, sketch in self.reference)
+        """The norm of the outputs or the gradients."""
+        if not (self.reference_loss if budget.on == "loss" else self.size):
+            zero = "gradients are 0, so their" if budget.on == "gradients" else None
+            raise AuditError(f"the {zero or f'{budget.on} is 0, so its'} relative error is undefined")
+
+    @cached_property
+    def census(self) -> census.Census:
+        """Of the first batch. Without gradients, nn.MultiheadAttention hides its GEMMs."""
+        with self._as_found(0), torch.enable_grad(), census.counting(self.model) as counted:
+            self.loss(self.model, self.batches[0])
+        return counted
 
     def measure(self) -> tuple[float, float]:
         """The error and the mean loss of the model as it runs now."""
@@ -45,24 +58,37 @@ class Trials:
         if self.budget.on == "loss":
             return abs(loss / self.reference_loss - 1), loss
         pairs = zip(results, self.reference, strict=True)
-        return _norm(got - wanted for (_, got), (_, wanted) in pairs) / self._size, loss
+        return _norm(got - wanted for (_, got), (_, wanted) in pairs) / self.size, loss
 
-    def warm_up(self) -> None:
+    def warm_up(self, precisions: Iterable[PrecisionName]) -> None:
         """Initializes delayed scales, which start at 1 and update only with gradients enabled."""
-        with torch.enable_grad(), self.running(0):
-            pass
+        if "fp8_delayed" in precisions:
+            with torch.enable_grad(), self.running(0) as (loss, _):
+                if self.budget.on == "gradients":
+                    loss.backward()
 
     @contextmanager
-    def running(self, index: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """A batch's loss, and its output if the budget is on that. A backward pass may follow."""
+    def running(
+        self, index: int, use: Callable[[Any], None] = lambda _: None
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """A batch's loss, and its outputs if the budget is on them.
+
+        A backward pass may follow. `use` gets each parameter before its gradient is dropped.
+        """
         outputs: list[Tensor] = []
 
         def keep(_: nn.Module, args: object, output: object) -> None:
             if self.budget.on == "output" and (tensors := list(_floats(output))):
-                outputs.append(max(tensors, key=Tensor.numel).flatten().float().clone())
+                outputs.append(max(tensors, key=Tensor.numel).to(torch.float32, copy=True))
 
-        # Compiled code does not run the hooks that were added after it was compiled.
-        with _undisturbed(self.model, seed=index), torch.compiler.set_stance("force_eager"):
+        def drop(parameter: Tensor) -> None:
+            if parameter.grad is not None:
+                use(parameter)
+            parameter.grad = None
+
+        with self._as_found(index), ExitStack() as hooks:
+            for parameter in self._trainable():
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(drop))
             with self.model.register_forward_hook(keep):
                 loss = self.loss(self.model, self.batches[index])
             if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -70,34 +96,55 @@ class Trials:
                 raise AuditError(f"the loss must be a tensor with one element; it gave {got}")
             if self.budget.on == "output" and not outputs:
                 raise AuditError("a budget on the output needs a loss that calls model(...)")
-            yield loss, torch.cat(outputs) if outputs else torch.zeros(0)
+            yield loss, outputs
+
+    def _results(self) -> list[tuple[float, Tensor]]:
+        """Each batch's loss, and a sketch of what the budget is on."""
+        run = self._gradients if self.budget.on == "gradients" else self._outputs
+        return [run(index) for index in range(len(self.batches))]
 
     @torch.no_grad()
-    def _results(self) -> list[tuple[float, Tensor]]:
-        results = []
-        for index in range(len(self.batches)):
-            with self.running(index) as (loss, output):
-                results.append((loss.item(), output.cpu()))
-        return results
+    def _outputs(self, index: int) -> tuple[float, Tensor]:
+        with self.running(index) as (loss, outputs):
+            offsets = list(accumulate((y.numel() for y in outputs), initial=0))
+            sketch = Sketch(offsets.pop(), loss.device)
+            for y, offset in zip(outputs, offsets, strict=True):
+                sketch.add(y, offset)
+            return loss.item(), sketch.sums.cpu()
 
+    @torch.enable_grad()
+    def _gradients(self, index: int) -> tuple[float, Tensor]:
+        parameters = self._trainable()
+        offsets = list(accumulate((p.numel() for p in parameters), initial=0))
+        sketch = Sketch(offsets.pop(), next(self.model.parameters()).device)
+        places = dict(zip(parameters, offsets, strict=True))
+        with self.running(index, lambda p: sketch.add(p.grad.to_dense(), places[p])) as (loss, _):
+            if not loss.requires_grad:
+                raise AuditError("a budget on the gradients needs a loss that has gradients")
+            loss.backward()
+        return loss.item(), sketch.sums.cpu()
 
-@contextmanager
-def _undisturbed(model: nn.Module, seed: int) -> Iterator[None]:
-    """Seeds dropout, then restores the RNG state, buffers and gradients on exit."""
-    gradients = {p: p.grad for p in model.parameters()}
-    buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-    gpus = {p.device.index for p in gradients if p.is_cuda}
-    model.zero_grad()
-    try:
-        with torch.random.fork_rng(gpus):
-            for generator in (torch.default_generator, *map(_gpu_generator, gpus)):
-                generator.manual_seed(seed)
-            yield
-    finally:
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-        for buffer, value in buffers.items():
-            buffer.data.copy_(value)
+    def _trainable(self) -> list[nn.Parameter]:
+        return [p for p in self.model.parameters() if p.requires_grad]
+
+    @contextmanager
+    def _as_found(self, seed: int) -> Iterator[None]:
+        """Seeds dropout, then restores the RNG state, buffers and gradients on exit."""
+        gradients = {p: p.grad for p in self.model.parameters()}
+        buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
+        gpus = {p.device.index for p in gradients if p.is_cuda}
+        self.model.zero_grad()
+        try:
+            # Compiled code does not run the hooks that were added after it was compiled.
+            with torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
+                for generator in (torch.default_generator, *map(_gpu_generator, gpus)):
+                    generator.manual_seed(seed)
+                yield
+        finally:
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            for buffer, value in buffers.items():
+                buffer.data.copy_(value)
 
 
 def _gpu_generator(index: int) -> torch.Generator:

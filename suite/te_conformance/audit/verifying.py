@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,8 @@ from te_conformance.audit import applying, layers
 from te_conformance.audit.trials import Loss, Trials
 from te_conformance.audit.watching import Watch
 from te_conformance.judge.measure import Measure
-from te_conformance.store.plans import Plan, is_fp8
+from te_conformance.spec import is_fp8
+from te_conformance.store.plans import Plan
 
 NAMED = 5
 
@@ -23,9 +24,11 @@ class Verification:
     loss: float
     reference_loss: float
     fp8_share: float
-    """The fraction of the layers' FLOPs that actually ran in FP8."""
+    """The fraction of all weight GEMMs' FLOPs that actually ran in FP8."""
     astray: list[str]
     """Layers that ran in FP8 but were not planned to, or the reverse."""
+    idle: list[str] = field(default_factory=list)
+    """Planned layers that these batches did not reach, such as experts without tokens."""
 
     @property
     def measures(self) -> list[Measure]:
@@ -68,13 +71,17 @@ def verify(
 
 def verify_on(trials: Trials, plan: Plan, target: str | None, as_is: bool = False) -> Verification:
     with nullcontext() if as_is else applying.apply(trials.model, plan, target=target):
-        if "fp8_delayed" in plan.precisions.values():
-            trials.warm_up()
+        trials.warm_up(plan.precisions.values())
         with Watch(trials.model) as watch:
             error, loss = trials.measure()
+    records, in_fp8 = watch.layers, {n for n, p in plan.precisions.items() if is_fp8(p)}
+    idle = [n for n in plan.layers if not (records[n].calls or n in trials.census.bypassed)]
+    excused = idle if in_fp8.difference(idle) else []  # A run without any FP8 proves nothing.
     astray = [
         name
-        for name, precision in plan.precisions.items()
-        if (not watch.layers[name].ran_fp8 if is_fp8(precision) else watch.layers[name].fp8_calls)
+        for name in plan.layers
+        if name not in excused
+        and (not records[name].ran_fp8 if name in in_fp8 else records[name].fp8_calls)
     ]
-    return Verification(plan, error, loss, trials.reference_loss, watch.fp8_share, astray)
+    share = watch.fp8_share * trials.census.coverage
+    return Verification(plan, error, loss, trials.reference_loss, share, astray, idle)

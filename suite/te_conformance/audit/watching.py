@@ -79,7 +79,7 @@ class Watch:
 
     @property
     def fp8_share(self) -> float:
-        """The fraction of the layers' FLOPs that ran in FP8."""
+        """The fraction of the layers' FLOPs that ran in FP8. Other GEMMs are not watched."""
         total = sum(record.flops for record in self.layers.values())
         return sum(r.flops for r in self.layers.values() if r.ran_fp8) / total if total else 0.0
 

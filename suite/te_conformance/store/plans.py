@@ -1,9 +1,9 @@
 """A plan: the precision of each layer of a model, why, and the error that it may cause."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_serializer
 
 from te_conformance.spec import FP8_BY_RECIPE, PrecisionName
 from te_conformance.store import files
@@ -13,7 +13,7 @@ Quantity = Literal["loss", "output", "gradients"]
 Kind = Literal["nn.Linear", "Conv1D", "experts", "router", "te", "te.ops"]
 
 
-def stored_name(precision: object) -> object:
+def _stored_name(precision: object) -> object:
     """A recipe's name stands for FP8 with that recipe."""
     return FP8_BY_RECIPE.get(precision, precision) if isinstance(precision, str) else precision
 
@@ -26,10 +26,14 @@ class Budget(Strict):
 
 
 class Choice(Strict):
-    precision: Annotated[PrecisionName, BeforeValidator(stored_name)]
+    precision: Annotated[PrecisionName, BeforeValidator(_stored_name)]
     reason: str = ""
-    kind: Kind | None = Field(None, exclude_if=lambda kind: kind is None)
+    kind: Kind | None = None
     """What kind of module the layer is, for exports. Version 1 does not say."""
+
+    @model_serializer(mode="wrap")
+    def _without_unknowns(self, dump: Any) -> dict[str, object]:
+        return {key: value for key, value in dump(self).items() if value is not None}
 
 
 class Plan(Strict):
