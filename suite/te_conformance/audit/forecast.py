@@ -20,7 +20,9 @@ from te_conformance.audit.switches import Switch, intercepting
 from te_conformance.audit.trials import Trials
 
 CONFIDENCE = 0.95  # Probability that as many new batches stay within the budget.
-DRIFT = 0.1  # Relative variation of the systematic error from batch to batch (docs/audit-reference.md).
+DRIFT = (
+    0.1  # Relative variation of the systematic error from batch to batch (docs/audit-reference.md).
+)
 CHANCE = 2.0  # A first-order term above this many standard errors is treated as systematic.
 
 

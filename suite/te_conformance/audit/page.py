@@ -1,58 +1,40 @@
 """Writes an audit to a folder: the plan, two plots and a page that shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
-import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from te_conformance.audit import table
 from te_conformance.audit.planning import Survey
-from te_conformance.spec import OPERANDS
+from te_conformance.report import pages
+from te_conformance.spec import OPERANDS, PRECISIONS
 from te_conformance.store.files import BadFile
 from te_conformance.store.plans import Plan
 
 PLOTTED, BARS = 8, 20
-_COLOURS = {"fp8_current": "C0", "fp8_delayed": "C9", "bf16": "C1", "fp16": "C4", "fp32": "C3"}
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="te-conformance-audit-version" content="1">
-<title>FP8 audit of {{ subject }}</title>
-<style>
-body { font: 15px system-ui, sans-serif; margin: 2em }
-img { max-width: 100% }
-table { border-collapse: collapse }
-th, td { border-bottom: 1px solid #ccc; padding: .2em .6em; text-align: left }
-</style>
-<h1>FP8 audit of {{ subject }}</h1>
-<pre>{{ verdict | join("\n") }}</pre>
-<p>The plan is in <a href="plan.json">plan.json</a>.</p>
-<img src="harm.png" alt="The layers that FP8 harms most">
-<img src="amax.png" alt="The amax of the worst layers, batch by batch">
-<table>
-<tr>{% for heading in headings %}<th>{{ heading }}</th>{% endfor %}</tr>
-{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}</table>
-</html>
-"""
 
 
-def write(folder: Path, subject: str, survey: Survey, verdict: Sequence[str]) -> None:
+def write(
+    folder: Path,
+    subject: str,
+    survey: Survey,
+    tables: Mapping[str, table.Table],
+    verdict: Sequence[str],
+    passed: bool,
+) -> None:
     _save_beside_older(survey.plan, folder / "plan.json")
     with matplotlib.rc_context({"text.parse_math": False}):  # A layer's name may hold a $.
         _harm(survey).savefig(folder / "harm.png")
         _amax(survey).savefig(folder / "amax.png")
     reasons = {name: choice.reason for name, choice in survey.plan.layers.items()}
-    names = table.worst_first(survey)
-    rows = [[*row, reasons.get(n, "")] for n, row in zip(names, table.rows(survey), strict=True)]
-    page = jinja2.Template(_PAGE, autoescape=True).render(
-        subject=subject, verdict=verdict, headings=[*table.HEADINGS, "reason"], rows=rows
-    )
-    (folder / "index.html").write_text(page, encoding="utf-8")
+    column = ["reason", *(reasons.get(name, "") for name in table.worst_first(survey))]
+    layers = [[*row, reason] for row, reason in zip(tables["layers"], column, strict=True)]
+    values = {**tables, "layers": layers, "subject": subject, "verdict": verdict, "passed": passed}
+    pages.render("audit.html", folder / "index.html", **values)
 
 
 def _save_beside_older(plan: Plan, path: Path) -> None:
@@ -71,10 +53,10 @@ def _harm(survey: Survey) -> Figure:
     figure = Figure(figsize=(11, 5.5), layout="constrained")
     axes, harm = figure.subplots(), survey.fp8_harm
     names = sorted(harm, key=harm.__getitem__)[-BARS:]
-    for precision, colour in _COLOURS.items():
+    for colour, precision in enumerate(PRECISIONS):
         bars = {i: harm[n] for i, n in enumerate(names) if survey.plan.precisions[n] == precision}
         if bars:
-            axes.barh(list(bars), list(bars.values()), color=colour, label=precision)
+            axes.barh(list(bars), list(bars.values()), color=f"C{colour}", label=precision)
     axes.set_yticks(range(len(names)), [table.shown(name) for name in names])
     axes.set_xlabel("estimated share of the harm of FP8 in every layer")
     axes.xaxis.set_major_formatter(PercentFormatter(1))

@@ -188,7 +188,9 @@ class Planner:
         return Applied(self._trials.model, self._by_layer(usual), self._target)
 
     def _estimate(self) -> harm.Harm:
-        wanted = {u: list(dict.fromkeys([*o.precisions, o.usual])) for u, o in self._options.items()}
+        wanted = {
+            u: list(dict.fromkeys([*o.precisions, o.usual])) for u, o in self._options.items()
+        }
         with self._applied() as applied:
             harms = harm.estimate(self._trials, applied, self._by_layer(wanted), self._progress)
         for unit, names in self._units.items():

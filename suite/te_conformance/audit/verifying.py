@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from te_conformance.audit import applying, layers
+from te_conformance.audit.planning import Candidate, Survey
 from te_conformance.audit.trials import Loss, Trials
 from te_conformance.audit.watching import Watch
 from te_conformance.judge.measure import Measure
@@ -85,3 +86,14 @@ def verify_on(trials: Trials, plan: Plan, target: str | None, as_is: bool = Fals
     ]
     share = watch.fp8_share * trials.census.coverage
     return Verification(plan, error, loss, trials.reference_loss, share, astray, idle)
+
+
+def judge(
+    survey: Survey, held_out: Trials, target: str | None
+) -> dict[str, tuple[Candidate, Verification]]:
+    """Verifies the plan and each rule of thumb alike."""
+    judged: dict[str, tuple[Candidate, Verification]] = {}
+    for name, candidate in {"the plan": survey.chosen, **survey.rules}.items():
+        same = (v for c, v in judged.values() if c.plan.precisions == candidate.plan.precisions)
+        judged[name] = candidate, next(same, None) or verify_on(held_out, candidate.plan, target)
+    return judged

@@ -7,11 +7,15 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from te_conformance.export import TRAINERS
 from te_conformance.report.timings import aligned
+from te_conformance.spec import FP8_BY_RECIPE
 from te_conformance.store.files import BadFile
-from te_conformance.store.plans import Budget
+from te_conformance.store.plans import Budget, Quantity
+
+_FOR = "plan only what this trainer can express; may be repeated"
 
 
 def add_to(commands: Any) -> None:
@@ -19,9 +23,10 @@ def add_to(commands: Any) -> None:
     add, usual = parser.add_argument, Budget()
     add("function", help="package.module:function or file.py:function")
     add("--budget", type=_share, default=usual.limit, help="the error allowed; default: 1%%")
-    add("--on", choices=["loss", "output"], default=usual.on, help="what the budget is on")
+    add("--on", choices=get_args(Quantity), default=usual.on, help="what the budget is on")
     add("--target", choices=["te", "torch"], help="default: te wherever it is installed")
-    add("--scaling", choices=["current", "delayed"], default="current", help="the FP8 recipe")
+    add("--scaling", choices=FP8_BY_RECIPE, default="current", help="the FP8 recipe")
+    add("--for", dest="trainers", choices=TRAINERS, action="append", default=[], help=_FOR)
     add("--batches", type=_count, default=16, help="most to use, half are held out; default: 16")
     add("--report", metavar="DIR", type=Path, help="write the plan, plots and a page there")
     parser.set_defaults(command=_run)
@@ -69,9 +74,9 @@ def _prepare(folder: Path) -> None:
 
 def _audit(options: argparse.Namespace) -> int:
     from te_conformance.audit import AuditError, layers, libraries, loading, table
-    from te_conformance.audit.planning import survey
+    from te_conformance.audit.planning import Planner
     from te_conformance.audit.trials import Trials
-    from te_conformance.audit.verifying import verify_on
+    from te_conformance.audit.verifying import judge
 
     start = time.monotonic()
 
@@ -91,14 +96,24 @@ def _audit(options: argparse.Namespace) -> int:
     budget, half = Budget(on=options.on, limit=options.budget), len(batches) // 2
     known = Trials(model, batches[:half], loss, budget)
     held_out = Trials(model, batches[half:], loss, budget, first=half + 1)
-    found = survey(known, options.target, options.scaling, progress)
-    progress("verifying on the held-out batches")
-    verification = verify_on(held_out, found.plan, options.target)
+    planner = Planner(known, options.target, options.scaling, options.trainers, progress)
+    survey = planner.survey(budget.limit)
+    progress("verifying the plan and the rules of thumb on the held-out batches")
+    judged = judge(survey, held_out, options.target)
+    _, verification = judged["the plan"]
     verdict = table.verdict(verification, " and ".join(sorted(where)))
-    print(*aligned([table.HEADINGS, *table.rows(found)]), "", *verdict, sep="\n")
+    tables = {
+        "layers": table.layers(survey, known.census),
+        "others": table.others(known.census),
+        "candidates": table.candidates(judged),
+    }
+    for rows in tables.values():
+        if rows[1:]:
+            print(*aligned(rows), "", sep="\n")
+    print(*verdict, sep="\n")
     if options.report:
         from te_conformance.audit import page
 
-        page.write(options.report, options.function, found, verdict)
+        page.write(options.report, options.function, survey, tables, verdict, verification.passed)
         progress(f"wrote {options.report / 'index.html'}")
     return 0 if verification.passed else 1

@@ -75,7 +75,9 @@ class Experts(Layer):
             return self._by_expert(call, "gradient", gradients)
 
         inputs = self._by_expert(call, "input", self._recomputed(call)[1])
-        used = {p + "weight": w.detach() for p, w in self.weights().items() if p + "input" in inputs}
+        used = {
+            p + "weight": w.detach() for p, w in self.weights().items() if p + "input" in inputs
+        }
         return inputs | used, backward
 
     def why_not(self, precision: PrecisionName) -> str | None:
