@@ -32,7 +32,7 @@ def test_prints_the_planted_layers_first(command):
     assert {row.split()[0] for row in rows[:2]} == {"layers.1", "layers.4"}
     assert ["outliers" in row for row in rows] == [1, 1, 0, 0, 0, 0]
     assert [row.split()[0] for row in rows if "tiny gradient" in row] == ["layers.2"]
-    assert "66.7% of the layers' FLOPs ran in FP8" in out
+    assert "66.7% of the weight GEMMs' FLOPs ran in FP8" in out
     assert "FP8 is emulated" in out
     assert "watching, batch 2/2" in err
 

@@ -11,15 +11,15 @@ from te_conformance.audit import Budget, apply, harm, uniform_plan
 from te_conformance.audit.forecast import forecast
 from te_conformance.audit.trials import Trials
 
+FP8 = ["fp8_current"]
+
 
 def forecast_and_measured(model, batch, loss):
     trials = Trials(model, [batch], loss, Budget())
     with apply(model, uniform_plan(model, "fp32"), target="torch") as applied:
-        switches = applied.switches
-        harms = harm.estimate(trials, switches, dict.fromkeys(switches, ("fp8_current",)), print)
-        for switch in switches.values():
-            switch.precision = "fp8_current"
-        got = forecast(trials, switches, sum(h["fp8_current"] for h in harms.values()))
+        harms = harm.estimate(trials, applied, dict.fromkeys(applied.switches, FP8), print)
+        applied.set(dict.fromkeys(harms, *FP8))
+        got = forecast(trials, applied.switches, sum(h["fp8_current"] for h in harms.values()))
         return got, trials.measure()[1] / trials.reference_loss - 1
 
 
@@ -37,7 +37,7 @@ def test_a_trained_models_forecast_is_steadier_than_a_measurement():
 
     pairs = [forecast_and_measured(model, batch, entropy) for batch in labelled]
     forecasts, measured = zip(*pairs, strict=True)
-    expected, noise = (sorted(values)[20] for values in zip(*forecasts, strict=True))
+    expected, _, noise = (sorted(values)[20] for values in zip(*forecasts, strict=True))
     assert noise == pytest.approx(stdev(measured), rel=0.35)  # Three standard errors.
     assert expected == pytest.approx(fmean(measured), abs=3 * noise / 40**0.5)
     assert sum(abs(f.error - expected) < noise / 5 for f in forecasts) >= 34  # 95% are expected.

@@ -19,6 +19,10 @@ from te_conformance.workloads.gpt import GPT
 from te_conformance.workloads.training import Trainer
 
 
+def cheapest(harm, flops, spends):
+    return search.cheapest(harm, flops, spends, dict.fromkeys(harm, "fp32"))
+
+
 def on_output(limit):
     return Budget(on="output", limit=limit)
 
@@ -63,7 +67,7 @@ def test_search_is_near_the_best_of_all_subsets():
         return [name for name in names if precisions[name] == "fp8_current"]
 
     for limit in (0.01, 0.1, 0.5, 1.0):
-        got = in_fp8(search.cheapest(options, flops, lambda p, x=limit: total(harm, in_fp8(p)) / x))
+        got = in_fp8(cheapest(options, flops, lambda p, x=limit: total(harm, in_fp8(p)) / x))
         best = max(total(flops, subset) for subset in subsets if total(harm, subset) <= limit)
         assert total(harm, got) <= limit
         assert total(flops, got) > best - max(flops.values())  # What a greedy knapsack promises.
@@ -72,7 +76,7 @@ def test_search_is_near_the_best_of_all_subsets():
 @pytest.mark.parametrize("spends", [math.nan, math.inf, 1.01])
 def test_search_ends_at_fp32_when_nothing_else_fits(spends):
     harm = {"a": {"bf16": 0.0, "fp8_current": 1.0}, "b": {"bf16": 1e-3, "fp8_current": math.inf}}
-    got = search.cheapest(harm, {"a": 1, "b": 1}, lambda _: spends)
+    got = cheapest(harm, {"a": 1, "b": 1}, lambda _: spends)
     assert got == {"a": "fp32", "b": "fp32"}
 
 
@@ -88,7 +92,7 @@ def test_search_spends_the_budget_of_a_large_model_in_few_trials(power, limit):
         total = sum(harm[name].get(p, 0) for name, p in precisions.items())
         return (total / drawn.sum().item()) ** power / limit
 
-    got = search.cheapest(harm, dict.fromkeys(harm, 1), spends)
+    got = cheapest(harm, dict.fromkeys(harm, 1), spends)
     assert len(tried) <= 6
     mildest_left = min((n for n in got if got[n] != "fp8_current"), key=lambda n: drawn[n])
     assert spends(got) <= 1
@@ -187,7 +191,7 @@ def test_a_plan_loads_after_an_editor_has_saved_it(tmp_path):
     ("old", "new", "message"),
     [
         ("fp16", "fp12", "layers > b > precision: Input should be 'fp8_current'"),
-        ('"version": 1', '"version": 2', "its format is version 2"),
+        ('"version": 1', '"version": 3', "its format is version 3"),
         ('"b"', '"a"', "the key 'a' appears twice"),
         ("0.01", "-1", "budget > limit"),
         ("reason", "reasn", "layers > a > reasn"),

@@ -19,7 +19,8 @@ _BLOCK = re.compile(
 _MOE, _FC1, _FC2 = "(mlp|block_sparse_moe)", "(gate_up|gate|up)_proj|w[13]", "down_proj|w2"
 # Names within a block. The star covers experts with and without grouped GEMM.
 _MODULES = {
-    r"self_attn\.(q|k|v|qkv)_proj|attn\.c_attn|attention\.query_key_value": "self_attention.linear_qkv",
+    r"self_attn\.(q|k|v|qkv)_proj": "self_attention.linear_qkv",
+    r"attn\.c_attn|attention\.query_key_value": "self_attention.linear_qkv",
     r"self_attn\.o_proj|attn\.c_proj|attention\.dense": "self_attention.linear_proj",
     rf"mlp\.({_FC1}|c_fc|dense_h_to_4h)": "mlp.linear_fc1",
     rf"mlp\.({_FC2}|c_proj|dense_4h_to_h)": "mlp.linear_fc2",
@@ -28,7 +29,7 @@ _MODULES = {
     rf"{_MOE}\.experts\.\d+\.({_FC2})": "mlp.experts.*linear_fc2",
     rf"mlp\.shared_experts?\.({_FC1})": "mlp.shared_experts.linear_fc1",
     rf"mlp\.shared_experts?\.({_FC2})": "mlp.shared_experts.linear_fc2",
-}  # fmt: skip
+}
 _OWN = re.compile(r"(self_attention|mlp)(\.\w+)*\.linear_\w+")
 _NOTE = "# Layers are numbered as in a model without pipeline parallelism.\n"
 

@@ -7,7 +7,8 @@ from te_conformance.store.plans import Kind, Plan
 
 PRECISIONS: tuple[PrecisionName, ...] = ("fp8_current", "bf16")
 
-_MODULE = '''"""The layers that torchao runs in FP8, with tensorwise scaling. Train the others in BF16."""
+_MODULE = '''\
+"""The layers that torchao runs in FP8, with tensorwise scaling. Train the others in BF16."""
 
 FP8_LAYERS = frozenset([
 {names}])
@@ -24,7 +25,7 @@ def convert(model, config=None):
 
     linear = {{fqn for fqn, module in model.named_modules() if isinstance(module, nn.Linear)}}
     if missing := sorted(FP8_LAYERS - linear):
-        raise ValueError(f"the plan has {{missing[0]!r}} in FP8, but the model has no such nn.Linear")
+        raise ValueError(f"{{missing[0]!r}} is planned in FP8, but is no nn.Linear of the model")
     return convert_to_float8_training(model, module_filter_fn=module_filter_fn, config=config)
 '''
 
