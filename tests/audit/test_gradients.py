@@ -44,4 +44,4 @@ def test_a_sketch_keeps_the_norm_of_a_long_vector(fill):
     x, sketch = fill(torch.empty(5 * SIZE)), Sketch(5 * SIZE, torch.device("cpu"))
     for offset in (0, 5 * SIZE // 2 + 1):
         sketch.add(x[offset:][: 5 * SIZE // 2 + 1], offset)
-    assert sketch.sums.double().norm() == pytest.approx(x.double().norm(), rel=0.005)
+    assert abs(sketch.sums.double().norm() / x.double().norm() - 1) < 0.005

@@ -83,5 +83,6 @@ def test_extra_inputs_and_outputs_reach_the_right_operation(ops):
     x[20, 3] = 1e7
     fused = model(x)
     with apply(model, plan_of({"block.1": "fp32"})), Watch(model) as watch:
-        torch.testing.assert_close(model(x), fused)
+        errors = (model(x) - fused).norm(dim=1) / fused.norm(dim=1)
+    assert errors.max() < 2**-10  # TE multiplies in TF32.
     assert kinds(watch.layers) == {"block.1": {("outliers", "group1_input")}}

@@ -23,7 +23,7 @@ in_blocks = pytest.mark.parametrize("recipe", ["block_scaling", "mxfp8"])
 
 def rows(seed=0, outlier=1e6):
     """One value is far larger than the rest."""
-    x = torch.randn(128, WIDTH, generator=torch.Generator().manual_seed(seed))
+    x = torch.randn(1024, WIDTH, generator=torch.Generator().manual_seed(seed))
     x[7, 0] = outlier
     return x
 

@@ -31,8 +31,8 @@ def best(estimated, real, flops, fitting=()):
 
 
 def test_a_rule_that_fits_is_improved_on_where_the_estimates_mislead():
-    estimated, real = {"a": 0.1, "b": 0.5, "c": 0.5, "d": 0.2}, {"a": 2, "b": 0.4, "c": 0.4, "d": 0}
-    flops = {"a": 1, "b": 2, "c": 2, "d": 4}
+    estimated, real = {"a": 0.1, "b": 0.5, "c": 0.5, "d": 0.05}, {"a": 2, "b": 0.4, "c": 0.4, "d": 0}
+    flops = {"a": 1, "b": 2, "c": 2, "d": 3}
     rule = {"a": "bf16", "b": "fp8_current", "c": "fp8_current", "d": "bf16"}
     assert best(estimated, real, flops) == "d"
     assert best(estimated, real, flops, [rule]) == "bcd"

@@ -54,12 +54,10 @@ def llama(recipe, **options):
         apply_rope_fusion=True,
         bf16=True,
         params_dtype=torch.bfloat16,
-        fp8="hybrid",
         fp8_recipe=recipe,
-        fp8_param=True,
         fp8_amax_history_len=1024,
         fp8_amax_compute_algo="max",
-        **options,
+        **{"fp8": "hybrid", "fp8_param": True} | options,
     )
     spec = get_gpt_layer_with_transformer_engine_spec()
     model = GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope").cuda()

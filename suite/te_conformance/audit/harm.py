@@ -67,7 +67,7 @@ def estimate(trials: Trials, applied: Applied, options: Choices, progress: Progr
 @torch.no_grad()
 def _of_output(switch: Switch, options: Sequence[PrecisionName], call: Call, dy: Tensor) -> Tensor:
     exact = switch.rerun("fp32", call)
-    passed_on = torch.stack([_effect(switch.rerun(p, call) - exact, dy) for p in options])
+    passed_on = torch.stack([_effect(switch.rerun(p, call).sub_(exact), dy) for p in options])
     return torch.stack([passed_on, torch.zeros_like(passed_on)], dim=1)
 
 
@@ -94,7 +94,8 @@ def _of_both_passes(
 
 
 def _effect(change: Tensor, direction: Tensor) -> Tensor:
-    return (change * direction).sum(-1).double().square().sum()
+    """It overwrites `change`, which for the head is as large as the logits."""
+    return change.mul_(direction).sum(-1).double().square().sum()
 
 
 def _factor(
