@@ -49,13 +49,7 @@ def estimate(trials: Trials, applied: Applied, options: Choices, progress: Progr
     with intercepting(applied.switches, compare), torch.enable_grad():
         for index in range(len(trials.batches)):
             progress(f"estimating each layer's error, batch {index + 1}/{len(trials.batches)}")
-            with trials.running(index) as (loss, outputs):
-                # A random projection preserves the norm of the output error, on average.
-                projections = [y.flatten() @ torch.randn_like(y).flatten() for y in outputs]
-                result = torch.stack(projections).sum() if outputs else loss
-                if not result.requires_grad:
-                    raise AuditError(f"no gradient leads from the {trials.budget.on} to any layer")
-                result.backward()
+            _backward(trials, index)
     factor = _factor(trials, applied, options, sums) if on_gradients else 1.0
     harms = {name: factor * parts[:, 0] + parts[:, 1] for name, parts in sums.items()}
     return {
@@ -64,10 +58,21 @@ def estimate(trials: Trials, applied: Applied, options: Choices, progress: Progr
     }
 
 
+def _backward(trials: Trials, index: int) -> None:
+    with trials.running(index) as (loss, outputs):
+        # A random projection preserves the norm of the output error, on average.
+        projections = [y.flatten() @ torch.randn_like(y).flatten() for y in outputs]
+        result = torch.stack(projections).sum() if outputs else loss
+        if not result.requires_grad:
+            raise AuditError(f"no gradient leads from the {trials.budget.on} to any layer")
+        result.backward()
+
+
 @torch.no_grad()
 def _of_output(switch: Switch, options: Sequence[PrecisionName], call: Call, dy: Tensor) -> Tensor:
-    exact = switch.rerun("fp32", call)
-    passed_on = torch.stack([_effect(switch.rerun(p, call).sub_(exact), dy) for p in options])
+    # One output at a time, and in place: the head's is as large as the logits.
+    exact, *rounded = (switch.rerun(p, call).mul_(dy).sum(-1).double() for p in ("fp32", *options))
+    passed_on = torch.stack([(rows - exact).square().sum() for rows in rounded])
     return torch.stack([passed_on, torch.zeros_like(passed_on)], dim=1)
 
 
@@ -94,8 +99,7 @@ def _of_both_passes(
 
 
 def _effect(change: Tensor, direction: Tensor) -> Tensor:
-    """It overwrites `change`, which for the head is as large as the logits."""
-    return change.mul_(direction).sum(-1).double().square().sum()
+    return (change * direction).sum(-1).double().square().sum()
 
 
 def _factor(

@@ -1,5 +1,6 @@
 """Runs a model on batches and measures its error against the same model with FP32 layers."""
 
+import ctypes
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,9 @@ from te_conformance.store.plans import Budget
 
 Loss = Callable[[Any, Any], Tensor]
 Progress = Callable[[str], None]
+
+# glibc keeps what a batch freed, in pieces that the next batch cannot use: half as much again.
+_release_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
 class Trials:
@@ -136,6 +140,7 @@ class Trials:
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         gpus = {p.device.index for p in gradients if p.is_cuda}
         self.model.zero_grad()
+        _release_freed_memory(0)
         try:
             # Compiled code does not run the hooks that were added after it was compiled.
             with torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
