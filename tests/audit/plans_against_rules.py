@@ -16,7 +16,7 @@ from te_conformance.audit.trials import Trials
 from te_conformance.audit.verifying import verify_on
 from te_conformance.report.timings import aligned
 
-LIMITS = 0.005, 0.01, 0.02
+LIMITS = 0.02, 0.01, 0.005
 PLANNING = 8
 
 
@@ -26,7 +26,9 @@ def progress(text):
 
 def main(name):
     model, batches, loss = example("language_model").pretrained(name, count=2 * PLANNING)
-    planner = Planner(Trials(model, batches[:PLANNING], loss, Budget()), None, "current", (), progress)
+    planner = Planner(
+        Trials(model, batches[:PLANNING], loss, Budget()), None, "current", (), progress
+    )
     fresh, verified, good = Trials(model, batches[PLANNING:], loss, Budget()), {}, True
     for limit in LIMITS:
         survey, judged = planner.survey(limit), {}

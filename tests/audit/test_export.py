@@ -38,14 +38,18 @@ def llama(blocks):
     transformers = pytest.importorskip("transformers", reason="it needs te-conformance[example]")
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 64}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=blocks, **sizes))
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(num_hidden_layers=blocks, **sizes)
+    )
 
 
 def megatron_recipes(path, modules):
     """Megatron's choice for each module that it runs in FP8."""
     utils = pytest.importorskip("megatron.core.quantization.utils")
     recipe = utils.load_quantization_recipe(str(path))
-    found = {m: utils.get_quant_config_or_none(m, recipe).config["training_recipe"] for m in modules}
+    found = {
+        m: utils.get_quant_config_or_none(m, recipe).config["training_recipe"] for m in modules
+    }
     return {m: (r["fp8_quantization_recipe"], r["fp8_format"]) for m, r in found.items() if r}
 
 

@@ -35,7 +35,9 @@ def mixture(name, implementation="eager"):
 
 
 def tokens(count=1, rows=2, length=24):
-    return list(torch.randint(96, (count, rows, length), generator=torch.Generator().manual_seed(1)))
+    return list(
+        torch.randint(96, (count, rows, length), generator=torch.Generator().manual_seed(1))
+    )
 
 
 @each_model

@@ -9,7 +9,11 @@ from te_conformance.audit import rules, search
     ("names", "head", "outer"),
     [
         ("stem.0 h.0.a h.0.b h.1.a h.10.a h.10.b out", "out", "h.0.a h.0.b h.10.a h.10.b"),
-        ("h.0.experts.0 h.0.experts.1 h.1.experts.0 h.2.a", "", "h.0.experts.0 h.0.experts.1 h.2.a"),
+        (
+            "h.0.experts.0 h.0.experts.1 h.1.experts.0 h.2.a",
+            "",
+            "h.0.experts.0 h.0.experts.1 h.2.a",
+        ),
         ("0 2 4", "", "0 4"),
         ("fc1 fc2 fc3", "fc3", ""),
     ],
@@ -31,7 +35,10 @@ def best(estimated, real, flops, fitting=()):
 
 
 def test_a_rule_that_fits_is_improved_on_where_the_estimates_mislead():
-    estimated, real = {"a": 0.1, "b": 0.5, "c": 0.5, "d": 0.05}, {"a": 2, "b": 0.4, "c": 0.4, "d": 0}
+    estimated, real = (
+        {"a": 0.1, "b": 0.5, "c": 0.5, "d": 0.05},
+        {"a": 2, "b": 0.4, "c": 0.4, "d": 0},
+    )
     flops = {"a": 1, "b": 2, "c": 2, "d": 3}
     rule = {"a": "bf16", "b": "fp8_current", "c": "fp8_current", "d": "bf16"}
     assert best(estimated, real, flops) == "d"
