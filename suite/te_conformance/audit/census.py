@@ -29,7 +29,10 @@ def _product(a: Tensor, b: Tensor, *_: object, **__: object) -> int:
 # What PyTorch's counter has no formula for, in some or all releases.
 _FORMULAS: dict[str, Callable[..., int]] = {
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "grouped_mm_fallback", "mv"), _product),
+    "_grouped_mm": _product,
+    "_scaled_grouped_mm": _product,
+    "grouped_mm_fallback": _product,
+    "mv": _product,
 }
 
 

@@ -35,8 +35,8 @@ def of(
     wide: list[PrecisionName] = ["fp16", "bf16"] if fits_fp16 and not refusal("fp16") else ["bf16"]
     note = ""
     if fp8 == "fp8_delayed":
-        moving = [f"the {op}'s amax varies" for op, v in amaxes if max(v) > STEADY * min(v)]
-        if problem := refusal(fp8) or _backward(records, "tiny gradient") or "".join(moving[:1]):
+        moving = (f"the {op}'s amax varies" for op, v in amaxes if max(v) > STEADY * min(v))
+        if problem := refusal(fp8) or _backward(records, "tiny gradient") or next(moving, None):
             fp8, note = "fp8_current", f"not delayed scaling: {problem}"
     if problem := refusal(fp8):
         return Options(wide, "bf16", f"not FP8: {problem}")
