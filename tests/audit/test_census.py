@@ -55,6 +55,12 @@ def test_products_of_activations_are_listed_apart(multiply, share):
     assert others(beside_a_layer(multiply)) == [["1", "activations", f"{share} of all products"]]
 
 
+def test_pytorchs_own_attention_is_listed():
+    block = nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, batch_first=True).eval()
+    model = nn.Sequential(nn.Unflatten(0, (4, 16)), block, nn.Flatten(0, 1))
+    assert others(model)[0] == ["*.self_attn", "by a weight", "50.0% of weight GEMMs"]
+
+
 def test_a_kernel_that_bypasses_pytorch_is_named():
     model = beside_a_layer(lambda x, w: x + (x.detach().numpy() @ w.detach().numpy()).sum())
     assert [row[:2] for row in others(model)] == [["1", "perhaps"]]

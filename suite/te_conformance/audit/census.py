@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -65,6 +66,8 @@ def counting(model: nn.Module) -> Iterator[Census]:
     found = layers.find(model)
     counter = _Counter(found)
     with ExitStack() as hooks:
+        hooks.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)  # It hides nn.MultiheadAttention's GEMMs in one operator.
         for layer in found.values():
             hooks.enter_context(layer.exposed())
         for name, module in model.named_modules():
@@ -118,8 +121,10 @@ class _Counter(TorchDispatchMode):
         if not func.is_view:
             self.read |= parameters
         derived = all(sources) and func.overloadpacket is not torch.ops.aten.embedding
-        for y in _floats(result):
-            self._sources[StorageWeakRef(y.untyped_storage())] = parameters if derived else set()
+        for storage in (StorageWeakRef(y.untyped_storage()) for y in _floats(result)):
+            self._sources.pop(storage, None)
+            if derived and parameters:
+                self._sources[storage] = parameters
         if flops := self._flops_outside_layers(func.overloadpacket, args, kwargs or {}, result):
             counts = self.census.other_weights if parameters else self.census.activations
             counts[self._running[-1] if self._running else ""] += flops

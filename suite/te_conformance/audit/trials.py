@@ -52,8 +52,8 @@ class Trials:
 
     @cached_property
     def census(self) -> census.Census:
-        """Of the first batch. Without gradients, nn.MultiheadAttention hides its GEMMs."""
-        with self._as_found(0), torch.enable_grad(), census.counting(self.model) as counted:
+        """Of the first batch."""
+        with self._as_found(0), torch.no_grad(), census.counting(self.model) as counted:
             self.loss(self.model, self.batches[0])
         return counted
 
