@@ -37,6 +37,14 @@ def test_prints_the_planted_layers_first(command):
     assert "watching, batch 2/2" in err
 
 
+def test_shows_the_rules_beside_the_plan(command):
+    _, out, _ = command("mine.py:job", "--on=output", returning="chain(), batches(), loss")
+    _, loose, _ = command("mine.py:job", "--on=output", "--budget=0.2")
+    for text, verdicts in [(out, ["passes", *["batches"] * 4]), (loose, ["passes"] * 5)]:
+        rows = [row for row in text.splitlines() if row.startswith(("the plan", "all "))]
+        assert [row.split()[-1] for row in rows] == verdicts
+
+
 def test_fails_when_the_held_out_batches_break_the_budget(command):
     data = "[*batches(2), *(x * torch.tensor([1e6] + [1] * 63) for x in batches(2))]"
     model = "(m := chain(1), m[0].weight.data[:, 0].zero_())[0]"
