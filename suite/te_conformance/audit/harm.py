@@ -70,8 +70,7 @@ def _backward(trials: Trials, index: int) -> None:
 
 @torch.no_grad()
 def _of_output(switch: Switch, options: Sequence[PrecisionName], call: Call, dy: Tensor) -> Tensor:
-    # One output at a time, and in place: the head's is as large as the logits.
-    exact, *rounded = (switch.rerun(p, call).mul_(dy).sum(-1).double() for p in ("fp32", *options))
+    exact, *rounded = (_by_row(switch.rerun(p, call), dy) for p in ("fp32", *options))
     passed_on = torch.stack([(rows - exact).square().sum() for rows in rounded])
     return torch.stack([passed_on, torch.zeros_like(passed_on)], dim=1)
 
@@ -82,24 +81,26 @@ def _of_both_passes(
     x = call.x.requires_grad_()
     wanted = [x, *(p for p in switch.layer.module.parameters() if p.requires_grad)]
 
-    @torch.enable_grad()
     def passes(precision: PrecisionName) -> list[Tensor]:
         for _ in range(2 if precision == "fp8_delayed" else 1):  # The first sets dy's scale.
-            y = switch.rerun(precision, call)
-            gradients = torch.autograd.grad(y, wanted, dy.float(), materialize_grads=True)
-        return [y.detach(), *(gradient.float() for gradient in gradients)]
+            with torch.enable_grad():
+                y = switch.rerun(precision, call)
+                dx, *of_weights = torch.autograd.grad(y, wanted, dy.float(), materialize_grads=True)
+        rows = [_by_row(y.detach(), dy), _by_row(dx.float(), x.detach())]
+        return [torch.stack(rows), *(gradient.float() for gradient in of_weights)]
 
-    exact, rows = passes("fp32"), []
-    for precision in options:
-        of_y, of_x, *of_weights = (a - b for a, b in zip(passes(precision), exact, strict=True))
-        passed_on = _effect(of_y, dy) + _effect(of_x, x.detach())
-        own = sum((error.norm().double() ** 2 for error in of_weights), torch.zeros_like(passed_on))
-        rows.append(torch.stack([passed_on, own]))
-    return torch.stack(rows)
+    def errors(precision: PrecisionName) -> Tensor:
+        pairs = zip(passes(precision), exact, strict=True)
+        passed_on, *own = (torch.dist(got, wanted).double() ** 2 for got, wanted in pairs)
+        return torch.stack([passed_on, sum(own, torch.zeros_like(passed_on))])
+
+    exact = passes("fp32")
+    return torch.stack([errors(precision) for precision in options])
 
 
-def _effect(change: Tensor, direction: Tensor) -> Tensor:
-    return (change * direction).sum(-1).double().square().sum()
+def _by_row(values: Tensor, direction: Tensor) -> Tensor:
+    """Dot products. It overwrites `values`, which for the head are as large as the logits."""
+    return values.mul_(direction).sum(-1).double().flatten()
 
 
 def _factor(
