@@ -79,6 +79,8 @@ class Grouped(nn.Module):
 
 
 def test_extra_inputs_and_outputs_reach_the_right_operation(ops):
+    if not hasattr(ops, "GroupedLinear"):
+        pytest.skip("this TE has no ops.GroupedLinear")
     model, [x] = Grouped(ops), batches(1)
     x[20, 3] = 1e7
     fused = model(x)
