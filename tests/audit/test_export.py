@@ -1,6 +1,10 @@
 """Exports, as torchao and megatron-core read them. tests/clients runs one in Megatron's model."""
 
+import json
 import runpy
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,6 +22,14 @@ IN_MEGATRON = {
     "mlp.linear_fc1": ["mlp.gate_proj", "mlp.up_proj"],
     "mlp.linear_fc2": ["mlp.down_proj"],
 }
+LOAD_IN_MEGATRON = """
+import json, sys
+from megatron.core.quantization.utils import get_quant_config_or_none, load_quantization_recipe
+
+recipe = load_quantization_recipe(sys.argv[1])
+chosen = [get_quant_config_or_none(module, recipe) for module in sys.argv[2:]]
+print(json.dumps([choice.config["training_recipe"] for choice in chosen]))
+"""
 Q, K, V = (f"model.layers.0.self_attn.{letter}_proj" for letter in "qkv")
 GATE, UP, DOWN = (f"model.layers.0.mlp.{part}_proj" for part in ("gate", "up", "down"))
 
@@ -44,13 +56,16 @@ def llama(blocks):
 
 
 def megatron_recipes(path, modules):
-    """Megatron's choice for each module that it runs in FP8."""
-    utils = pytest.importorskip("megatron.core.quantization.utils")
-    recipe = utils.load_quantization_recipe(str(path))
-    found = {
-        m: utils.get_quant_config_or_none(m, recipe).config["training_recipe"] for m in modules
-    }
-    return {m: (r["fp8_quantization_recipe"], r["fp8_format"]) for m, r in found.items() if r}
+    """Megatron's choice for each module that it runs in FP8.
+
+    In a child: Megatron imports setuptools, which fails once another test has imported pip.
+    """
+    if not find_spec("megatron"):
+        pytest.skip("it needs te-conformance[megatron]")
+    command = [sys.executable, "-E", "-c", LOAD_IN_MEGATRON, path, *modules]
+    output = subprocess.check_output(command, text=True)
+    found = zip(modules, json.loads(output.splitlines()[-1]), strict=True)
+    return {m: (r["fp8_quantization_recipe"], r["fp8_format"]) for m, r in found if r}
 
 
 def in_fp8(plan):
