@@ -143,9 +143,6 @@ class Planner:
                 self._judged(applied, budget, chosen), judged, self._records, self._fp8_harm()
             )
 
-    def _library(self, layer: Layer) -> str:
-        return libraries.choose(layer.library or self._target, layer.device)
-
     def _refusal(self, names: Sequence[str], precision: PrecisionName) -> str | None:
         for layer in (self._layers[name] for name in names):
             problems = [t.why_not(layer.name, precision, self._kinds) for t in self._trainers]
@@ -156,7 +153,8 @@ class Planner:
         return None
 
     def _is_fast(self, layer: Layer, precision: PrecisionName) -> bool:
-        return libraries.is_fast(self._library(layer), layer.device, precision)
+        library = libraries.choose(layer.library or self._target, layer.device)
+        return libraries.is_fast(library, layer.device, precision)
 
     def _finer(self) -> Sequence[PrecisionName]:
         return FINER[: FINER.index(self._fp8)] if self._fp8 in FINER else FINER

@@ -81,7 +81,7 @@ class Probe:
             return TeTarget.active_recipe()
         asked = PRECISIONS[switch.precision].recipe if switch else linear.active_recipe()
         emulated = asked is not None and asked.blocks is not None and self._spy.saw_cast
-        return asked or _USUAL if self._spy.saw_fp8 or emulated else None
+        return (asked or _USUAL) if self._spy.saw_fp8 or emulated else None
 
     def _casting(self, ran: Recipe | None) -> _Casting:
         """A layer that the guard has raised is read as it will run when it returns."""

@@ -45,10 +45,8 @@ class Trials:
         self.size = _norm(sketch for _, sketch in self.reference)
         """The norm of the outputs or the gradients."""
         if not (self.reference_loss if budget.on == "loss" else self.size):
-            zero = "gradients are 0, so their" if budget.on == "gradients" else None
-            raise AuditError(
-                f"the {zero or f'{budget.on} is 0, so its'} relative error is undefined"
-            )
+            what = "gradients' norm" if budget.on == "gradients" else budget.on
+            raise AuditError(f"the {what} is 0, so its relative error is undefined")
 
     @cached_property
     def census(self) -> census.Census:

@@ -18,7 +18,9 @@ _EXTRAS = {
 
 def kind_of(module: nn.Module) -> str | None:
     """The name of the class from te.ops that the module is. It does not import TE."""
-    return next((k.__name__ for k in type(module).__mro__ if _is_from_ops(k)), None)
+    return next(
+        (k.__name__ for k in type(module).__mro__ if k.__module__.startswith(_PACKAGE)), None
+    )
 
 
 def extra_work(operation: nn.Module) -> str | None:
@@ -37,17 +39,16 @@ def delayed_scales(operation: nn.Module, prefixes: list[str]) -> dict[str, Tenso
     basic: Any = next(m for m in operation.modules() if kind_of(m) != "Linear" and kind_of(m))
     if basic._quantizers is None:
         return {}
-    return {
-        prefix + operand: basic.get_quantizer(direction, index).scale
+    quantizers = {
+        prefix + operand: basic.get_quantizer(direction, index)
         for i, prefix in enumerate(prefixes)
         for operand, direction, index in [
             ("input", "forward", 2 * i),
             ("weight", "forward", 2 * i + 1),
             ("gradient", "backward", i),
         ]
-        if hasattr(basic.get_quantizer(direction, index), "amax")
-        and hasattr(basic.get_quantizer(direction, index), "scale")
     }
+    return {n: q.scale for n, q in quantizers.items() if hasattr(q, "amax") and hasattr(q, "scale")}
 
 
 def why_inseparable(sequential: nn.Module) -> str | None:
@@ -89,7 +90,3 @@ class _OneByOne:
                 x, *extra = x
                 extra_outputs += extra
         return (x, *extra_outputs) if extra_outputs else x
-
-
-def _is_from_ops(kind: type) -> bool:
-    return kind.__module__.startswith(_PACKAGE)
