@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[2]
 TE_VERSION = "2.21.0"
-JUDGED = r"got .*, allowed|DID NOT RAISE|is frozen, and got|the output is torch"
+JUDGED = r"got .*, allowed|DID NOT RAISE|the output is torch"
 
 
 @dataclass(frozen=True)

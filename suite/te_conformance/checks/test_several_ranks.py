@@ -10,7 +10,7 @@ import torch
 from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations
-from te_conformance.judge.shards import up_to_first_miss
+from te_conformance.judge.shards import with_first_miss_named
 from te_conformance.judge.statistically import judge_tensor
 from te_conformance.reference import scaling
 from te_conformance.reference.arithmetic import Ideal
@@ -187,7 +187,7 @@ def test_gathered_fp8_parameters_equal_one_ranks(
             expect(*judge_tensor(f"one rank, {name}", got, exact, ideal, quantized=True))
     why = "a weight is cast with the amax of all its shards, whoever owns them"
     expect(
-        *up_to_first_miss(
+        *with_first_miss_named(
             equal(f"rank {rank}, {name}", together[rank][name], alone[rank][name], why)
             for name in alone[0]
             for rank in range(WORLD)

@@ -36,12 +36,12 @@ def fp8_error(exact: Mapping[str, Tensor], ideal: Mapping[str, Tensor]) -> float
     return max(((ideal[name] - t).norm() / t.norm()).item() for name, t in exact.items())
 
 
-def up_to_first_miss(measures: Iterable[Measure]) -> list[Measure]:
-    """Given in the order of computation, what follows the first miss is only its consequence."""
-    kept: list[Measure] = []
-    for measure in measures:
+def with_first_miss_named(in_order_of_computation: Iterable[Measure]) -> list[Measure]:
+    """What follows the first miss may be only its consequence."""
+    measures = list(in_order_of_computation)
+    for index, measure in enumerate(measures):
         if not measure.passed:
             where = filter(None, ["the first tensor that differs", measure.where])
-            return [*kept, replace(measure, where="; ".join(where))]
-        kept.append(measure)
-    return kept
+            measures[index] = replace(measure, where="; ".join(where))
+            break
+    return measures

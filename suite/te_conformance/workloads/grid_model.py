@@ -92,18 +92,25 @@ class Model:
         else:
             fill([parameter], values)
 
-    def take_gradients(self, step: int) -> Iterator[tuple[str, Tensor]]:
-        """Equal weights in both blocks have one name, so that their gradients are added."""
-        for index, name, parts in self.weights:
-            if parts[0].requires_grad:
-                whole = torch.cat([gradient_of(p, f"step {step}, {index}.{name}") for p in parts])
-                yield (
-                    f"step {step}, grad({0 if self.has('equal_weights') else index}.{name})",
-                    whole,
-                )
-            elif any(part.grad is not None for part in parts):
-                raise AssertionError(f"{index}.{name} is frozen, and got a gradient in step {step}")
+    def take_gradients(self, step: int) -> Iterator[tuple[str, Tensor | Measure]]:
+        """Each gradient, or a failed measure in its place.
+
+        Equal weights in both blocks have one name, so that their gradients are added.
+        """
+        for index, name, parts in (w for w in self.weights if w[2][0].requires_grad):
+            key = f"step {step}, grad({0 if self.has('equal_weights') else index}.{name})"
+            if any(p.grad is None and getattr(p, "main_grad", None) is None for p in parts):
+                subject = f"step {step}, {index}.{name} got no gradient"
+                yield key, Measure(subject, 1, "it requires one", high=0)
+            else:
+                yield key, torch.cat([gradient_of(part, name) for part in parts])
         self.clear_gradients()
+
+    def judge_frozen_parameters(self, step: int) -> Iterator[Measure]:
+        for index, name, parts in self.weights:
+            if not parts[0].requires_grad and any(part.grad is not None for part in parts):
+                subject = f"{index}.{name} is frozen, and got a gradient in step {step}"
+                yield Measure(subject, 1, "an optimizer would apply it", high=0)
 
     def clear_gradients(self) -> None:
         for parameter in (part for _, _, parts in self.weights for part in parts):

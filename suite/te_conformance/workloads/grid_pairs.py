@@ -1,7 +1,7 @@
 """Judges a row of the grid against its plain run, and that against the float64 reference."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -25,7 +25,7 @@ from te_conformance.targets.base import Parts
 from te_conformance.workloads.grid_blocks import HEADS, OUT, WIDTH, Block, gaussian, tokens_of
 from te_conformance.workloads.grid_model import fill, gradient_of, new_block
 from te_conformance.workloads.grid_sized import SampledTraining, split_k_slack
-from te_conformance.workloads.grid_training import Trace, Training, amp
+from te_conformance.workloads.grid_training import STEPS, Trace, Training, amp
 from te_conformance.workloads.master_weights import one_rank
 
 # The statistics of rounding noise say little about fewer elements.
@@ -33,17 +33,28 @@ FEWEST_ELEMENTS = 16
 ONE_GEMM = ("Linear", "ops.Linear", *GROUPED)
 
 
-def judge_row(target: Parts, row: Row, seed: int) -> list[Measure]:
+def judge_row(target: Parts, row: Row, seed: int) -> Iterator[Measure]:
+    """If the row raises, what it has computed until then is judged first."""
     sized = isinstance(row, SizedRow)  # Too large for a whole float64 pass.
     training = SampledTraining if sized else Training
+
+    def judged(got: Trace) -> list[Measure]:
+        wanted = training(target, row.plain, seed, accumulate=False).run()
+        tied = [] if sized else _against_the_reference(target, row.plain, seed)
+        return [*tied, *_against_the_plain_run(row, got, wanted), *got.invariants]
+
     with (
         target.repeatable(row.merged("switches")),
         one_rank() if row.has("tp_group") else nullcontext(),
     ):
-        got = training(target, row, seed).run()
-        wanted = training(target, row.plain, seed, accumulate=False).run()
-        tied = [] if sized else _against_the_reference(target, row.plain, seed)
-    return [*tied, *_against_the_plain_run(row, got, wanted), *got.invariants]
+        run = training(target, row, seed)
+        try:
+            run.run()
+        except Exception:
+            with suppress(Exception):  # The plain run may raise in the same way.
+                yield from judged(run.trace) if run.trace.results else ()
+            raise
+        yield from judged(run.trace)
 
 
 def judge_repeat(target: Parts, row: Row, seed: int) -> list[Measure]:
@@ -71,16 +82,20 @@ def _same_bits(name: str, got: Tensor, wanted: Tensor, why: str) -> Measure:
 def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Measure]:
     varied = ", ".join(name for name in row.options if name not in row.plain.names)
     why = f"{varied or 'running it again'} must not change this"
+    yield from {**wanted.absent, **got.absent}.values()
     for name, result in got.results.items():
         yield _same_bits(name, result, wanted.results[name], why)
     reordered = any(option.changes == "sums" for option in row.chosen)
     for name, terms in got.gradients.items():
+        if name in got.absent or name in wanted.absent:
+            continue
         if len(wanted.gradients[name]) > 1 or reordered:
             measure = judge_sum(name, terms, wanted.gradients[name], row.precision.dtype)
             yield replace(measure, high=measure.high + split_k_slack(row))
         else:
             yield _same_bits(name, terms[0], wanted.gradients[name][0], why)
     omitted = [pattern for option in row.chosen for pattern in option.omits]
+    omitted += [f"* after step {step}" for step in range(got.finished_steps, STEPS)]
     for name, state in wanted.scales.items():
         if not any(fnmatchcase(name, f"{pattern}*") for pattern in omitted):
             yield _same_bits(name, got.scales.get(name, torch.empty(0, 0)), state, why)

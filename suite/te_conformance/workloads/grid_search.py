@@ -147,8 +147,12 @@ class Search:
             places = (
                 f"  in {f.name} ({Path(f.filename).name}:{f.lineno})" for f in reversed(frames)
             )
-            return Trial(["\n".join([text, *places])], raised=True)
-        return Trial([str(measure) for measure in measures if not measure.passed])
+            return Trial(["\n".join([text, *places]), *_missed(measures)], raised=True)
+        return Trial(_missed(measures))
+
+
+def _missed(measures: list[Measure]) -> list[str]:
+    return [str(measure) for measure in measures if not measure.passed]
 
 
 def _listed(failures: list[str], ending: str) -> str:

@@ -23,11 +23,13 @@ class SampledTraining(Training):
     def step(self, step: int) -> None:
         results, gradients = self.trace.results, self.trace.gradients
         earlier = {*results, *gradients}
-        super().step(step)
-        for name in results.keys() - earlier:
-            results[name] = _sampled(results[name])
-        for name in gradients.keys() - earlier:
-            gradients[name] = [_sampled(term) for term in gradients[name]]
+        try:
+            super().step(step)
+        finally:
+            for name in results.keys() - earlier:
+                results[name] = _sampled(results[name])
+            for name in gradients.keys() - earlier:
+                gradients[name] = [_sampled(term) for term in gradients[name]]
 
 
 def split_k_slack(row: Row) -> float:

@@ -35,8 +35,11 @@ class Trace:
     results: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, list[Tensor]] = field(default_factory=dict)
     """Of each parameter in each step, as terms of a sum."""
+    absent: dict[str, Measure] = field(default_factory=dict)
+    """A failed measure for each of those that a parameter did not get."""
     scales: dict[str, Tensor] = field(default_factory=dict)
     invariants: list[Measure] = field(default_factory=list)
+    finished_steps: int = 0
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -77,6 +80,7 @@ class Training:
             elif step == STEPS - 1 and self.has("deepcopy:after_training"):
                 self.model.replace_by_a_copy()
             self.step(step)
+            self.trace.finished_steps += 1
         return self.trace
 
     def resume(self) -> None:
@@ -153,8 +157,12 @@ class Training:
                 gradient = gradient_of(batch.x, f"{batch.name}, the input")
                 self.trace.results[f"{batch.name}, grad(input)"] = gradient.flatten(0, -2).clone()
             if not self.accumulate or batch is batches[-1]:
+                self.trace.invariants += self.model.judge_frozen_parameters(step)
                 for name, gradient in self.model.take_gradients(step):
-                    self.trace.gradients.setdefault(name, []).append(gradient)
+                    if isinstance(gradient, Measure):
+                        self.trace.absent[name] = gradient
+                    else:
+                        self.trace.gradients.setdefault(name, []).append(gradient)
 
     def forward(self, batch: Batch, recipe: Recipe | None) -> Tensor:
         if self.has(DROPOUT):

@@ -11,7 +11,7 @@ from torch import Tensor, distributed, nn
 
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.modules import judge_module
-from te_conformance.judge.shards import fp8_error, judge_shard, up_to_first_miss
+from te_conformance.judge.shards import fp8_error, judge_shard, with_first_miss_named
 from te_conformance.spec import LayerNormLinear, LayerNormMLP, Linear, Precision
 from te_conformance.targets.base import Parts, TeOptions
 from te_conformance.workloads import fsdp
@@ -62,7 +62,7 @@ def compare(
                 if noise and key == settled + name and name in exact:  # Then the sharper test.
                     yield from against_float64(f"rank {rank}", trace, rank, name)
 
-    return up_to_first_miss(measures())
+    return with_first_miss_named(measures())
 
 
 def train(
