@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -70,6 +71,24 @@ def written_to(output: IO[bytes]) -> str:
     """Leaves the file offset alone, since a running child shares it."""
     size = os.fstat(output.fileno()).st_size
     return os.pread(output.fileno(), size, 0).decode(errors="replace")
+
+
+def die_with_parent() -> None:
+    """For a child of `start`, whose parent may be killed without warning."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def gloo_on_this_host() -> dict[str, str]:
+    """The environment in which ranks meet without a network."""
+    interface = os.getenv("GLOO_SOCKET_IFNAME", "lo")
+    return {"GLOO_SOCKET_IFNAME": interface} if sys.platform == "linux" else {}
 
 
 def same_imports() -> dict[str, str]:

@@ -204,7 +204,7 @@ def dequantize(x, columnwise, read_e8m0=None):
     side = "columnwise" if columnwise else "rowwise"
     codes, scales = getattr(x, f"_{side}_data"), getattr(x, f"_{side}_scale_inv")
     if codes is None:
-        raise RuntimeError(f"the {side} copy is missing")
+        raise RuntimeError(f"Input is missing {'column' if columnwise else 'row'}-wise usage")
     if hasattr(x, "_is_2D_scaled"):
         values = _from_fp8(
             codes.flatten(1) if columnwise else rows(codes), torch_dtype(x._fp8_dtype)

@@ -144,7 +144,7 @@ def _fill(output, values, quantizer):
 def stored_values(x, columnwise):
     """One of the two stored copies, in the tensor's own orientation and still scaled."""
     if (x._transpose is None or x._transpose_invalid) if columnwise else x._data is None:
-        raise RuntimeError(f"the {'column' if columnwise else 'row'}-wise FP8 copy is missing")
+        raise RuntimeError(f"Input is missing {'column' if columnwise else 'row'}-wise usage")
     codes = dense(x._transpose).movedim(0, -1) if columnwise else x._data
     return codes.view(torch_dtype(x._fp8_dtype))
 

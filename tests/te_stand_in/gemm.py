@@ -32,7 +32,8 @@ def _tf32(x):
 
 
 def product(A, transa, B, transb, fast):
-    require(casts.is_quantized(A) == casts.is_quantized(B), "only one GEMM operand is quantized")
+    alike = casts.is_quantized(A) == casts.is_quantized(B)
+    require(alike, "Inputs A and B to GEMM need to have compatible scaling modes")
     if blocks.is_blocked(A):
         return _block_product(A, transa, B, transb)
     (left, left_scale), (right, right_scale) = _operand(B, transb), _operand(A, not transa)
@@ -125,8 +126,7 @@ def _before_output_cast(result, A, quantizer, dtype):
         return result
     require(RELEASE >= (2, 8) or (per_tensor and not blocks.handles(quantizer)), NO_ALGORITHM)
     # Current scaling's `scale` is passed to cuBLAS, and in 2.7 it is uninitialized memory.
-    require(RELEASE != (2, 7), "TE would cast this output with an unset scale")
-    return result.to(dtype)
+    return result.to(dtype) * (torch.nan if RELEASE == (2, 7) else 1)
 
 
 def te_general_grouped_gemm(

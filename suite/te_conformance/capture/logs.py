@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_low
@@ -9,7 +10,7 @@ from typing import Any
 
 import pydantic
 
-from te_conformance.store.models import FORMAT, MOST_LAYERS, Call, Layer, Model
+from te_conformance.store.models import FORMAT, MOST_LAYERS, Call, Layer, Model, Observed, Use
 
 MOST_TOKEN_COUNTS = 3
 MOST_NAMES = 3
@@ -64,26 +65,32 @@ class Logs:
         others: dict[str, dict[str, Any]] = {}
         switches: dict[str, str] = {}
         missed: set[str] = set()
-        for log in self.logs.values():
+        versions: dict[str, str] = {}
+        uses: dict[tuple[Path, int], dict[str, Any]] = {}
+        for path, log in self.logs.items():
             for line, count in log.lines.items():
                 match entry := json.loads(line):
-                    case {"layer": layer, "uses": uses, "tokens": tokens}:
+                    case {"layer": layer, "uses": options, "tokens": tokens}:
                         name = layer.pop("name")
                         same = seen[json.dumps(layer)]
                         same.names.add(layer["module"] if name.isdecimal() else name)
-                        same.uses |= uses
+                        same.uses |= options
                         if tokens:
                             same.calls[tokens] += count / log.steps / len(self.logs)
                     case {"call": call}:  # Of those that differ only in size, the largest.
                         key = str([call["module"], call["recipe"], *call["options"]])
                         both = [others.get(key, entry), entry]
                         others[key] = max(both, key=lambda entry: entry["elements"])
+                    case {"use": number}:  # Its last line holds all the earlier ones.
+                        uses[path, number] = entry
                     case {"switches": given}:
                         switches |= given
+                        versions |= entry.get("versions", {})
                     case {"missed": what}:
                         missed.add(what)
-        if not (seen or others or missed):
+        if not (seen or others or missed or (uses and not self.raised())):
             return None
+        observed = Observed(**versions, whole=not missed, uses=_distinct(uses.values()))
         layers, calls = _layers(seen), [Call(**entry["call"]) for entry in others.values()]
         calls += [layer for layer in layers if isinstance(layer, Call)]
         known = [layer for layer in layers if isinstance(layer, Layer)]
@@ -93,11 +100,12 @@ class Logs:
         steps = max(log.steps for log in self.logs.values())
         return Model(
             format=FORMAT,
-            version=1,
+            version=2,
             name=_as_text(self.name),
             layers=known,
             other_calls=calls,
             switches=switches,
+            observed=observed,
             assumed=[f"{steps} step(s) of {len(self.logs)} process(es) stand for the job"],
             not_covered=[*map(_as_text, sorted(missed)), "GEMMs outside TE, and communication"],
         )
@@ -117,6 +125,18 @@ def _layers(seen: dict[str, _Seen]) -> list[Layer | Call]:
                 described = {name: given[name] for name in ("module", "recipe", "options")}
                 found.append(Call(inputs=[shape], **described))
     return found
+
+
+def _distinct(entries: Collection[dict[str, Any]]) -> list[Use]:
+    """What the whole job does is added to each."""
+    of_job = {word for entry in entries if entry["of"] == "job" for word in entry["words"]}
+    found = {
+        (entry["of"], recipe, tuple(sorted(map(_as_text, {*entry["words"], *of_job}))))
+        for entry in entries
+        if entry["of"] != "job"
+        for recipe in entry["recipes"]
+    }
+    return [Use(of=of, recipe=recipe, words=list(words)) for of, recipe, words in sorted(found)]
 
 
 def representative(calls: dict[int, float]) -> dict[int, float]:

@@ -10,9 +10,9 @@ from te_conformance.checks.compiling import skip_without_a_compiler
 from te_conformance.checks.rows import Grid
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.training import largest_value
+from te_conformance.known_issues.excuses import Excuses
 from te_conformance.machine.description import Machine
 from te_conformance.spec import Precision
-from te_conformance.store.known_issues import Issue
 from te_conformance.store.results import Evidence, Operand, Training
 from te_conformance.store.unsupported import Unsupported
 from te_conformance.targets.base import Parts, Target
@@ -96,14 +96,15 @@ def searches() -> dict[str, Search]:
 def grid(
     target: Parts,
     searches: dict[str, Search],
-    known_issues: list[Issue],
+    excuses: Excuses,
     unsupported: Unsupported,
     seed: int,
     expect: Expectations,
+    evidence: Evidence,
 ) -> Grid:
     """One search serves all rows, so that each smaller row runs only once."""
-    search = searches.setdefault(target.name, Search(target, seed, known_issues, unsupported))
-    return Grid(search, expect)
+    search = searches.setdefault(target.name, Search(target, seed, excuses, unsupported))
+    return Grid(search, expect, evidence)
 
 
 @pytest.fixture(scope="module")

@@ -4,15 +4,16 @@ import pytest
 
 from te_conformance.judge.measure import SHOWN, Expectations
 from te_conformance.spec.grid import Row
+from te_conformance.store.results import Evidence
 from te_conformance.workloads.grid_search import Search
 
 
 class Grid:
-    def __init__(self, search: Search, expect: Expectations) -> None:
-        self.search, self.expect = search, expect
+    def __init__(self, search: Search, expect: Expectations, evidence: Evidence) -> None:
+        self.search, self.expect, self.evidence = search, expect, evidence
 
     def __call__(self, *rows: Row, results_only: bool = False, of_a_job: bool = False) -> None:
-        """With `results_only`, a known fault that only costs time does not show.
+        """With `results_only`, a known issue that only costs time does not show.
 
         A row `of_a_job` must run, so even a listed refusal fails it.
         """
@@ -27,7 +28,7 @@ class Grid:
             raise AssertionError(f"your job cannot run on this TE: {refusals[0]}")
         known = [issue for f in found for issue in f.known if not (results_only and issue.harmless)]
         if known:
-            pytest.xfail(min(known, key=lambda issue: issue.harmless).summary)
+            pytest.xfail(self.search.excuses.recorded(known, self.evidence))
             # Under --runxfail that call returns.
             raise AssertionError("\n".join([text for f in found for text in f.excused][:SHOWN]))
         if refusals:

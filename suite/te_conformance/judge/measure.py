@@ -1,6 +1,7 @@
 """A measured value and its limits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 SHOWN = 6
@@ -52,8 +53,10 @@ class Measure:
 class Expectations:
     """Asserts that measures are within their limits, and records those closest to a limit."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_excused: Callable[[str], bool] = lambda _: False) -> None:
+        """A miss that a known issue explains does not end the check."""
         self.closest: dict[str, Measure] = {}
+        self.is_excused, self.has_raised = is_excused, False
 
     def __call__(self, *measures: Measure) -> None:
         __tracebackhide__ = True
@@ -61,7 +64,8 @@ class Expectations:
             raise AssertionError("nothing was measured")
         self.record(*measures)
         missed = [str(measure) for measure in measures if not measure.passed]
-        if missed:
+        if missed := [text for text in missed if not self.is_excused(text)]:
+            self.has_raised = True
             more = [f"and {len(missed) - SHOWN} more"] if len(missed) > SHOWN else []
             raise AssertionError("\n".join(missed[:SHOWN] + more))
 

@@ -103,10 +103,6 @@ def release(version: str) -> tuple[int, ...]:
     return Version(re.split(r"[+ ]", version)[0]).release[:2]
 
 
-def te_is_newer_than_known(machine: Machine) -> bool:
-    return machine.te.version is not None and release(machine.te.version) > SUPPORTED["TE"][1]
-
-
 def notices(machine: Machine) -> list[str]:
     found = {"torch": machine.torch, "TE": machine.te.version}
     return [

@@ -54,6 +54,11 @@ class Machine:
         return self.te.simulated or bool(self.gpu and self.gpu.simulated)
 
     @property
+    def te_capability(self) -> tuple[int, int] | None:
+        """Simulated TE behaves as on Hopper if it has no card."""
+        return self.gpu.capability if self.gpu else (9, 0) if self.te.simulated else None
+
+    @property
     def device(self) -> str:
         return (
             "simulated " * self.gpu.simulated + self.gpu.name if self.gpu else f"CPU ({self.cpu})"

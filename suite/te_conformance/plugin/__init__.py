@@ -11,6 +11,7 @@ pytest_plugins = [
         "known_issues",
         "unsupported",
         "models",
+        "known_issue_verdict",
         "recordings",
         "fixtures",
         "baselines",

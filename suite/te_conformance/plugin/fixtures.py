@@ -1,17 +1,18 @@
 """The fixtures that checks are written with."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 
 from te_conformance.judge.measure import Expectations
 from te_conformance.machine.description import Machine
+from te_conformance.plugin.known_issues import is_explained
 from te_conformance.plugin.selection import TARGET_NAME
-from te_conformance.plugin.session import CONTEXT
+from te_conformance.plugin.session import CONTEXT, plugins_of
 from te_conformance.store.results import Evidence
 from te_conformance.targets.base import Target
 
@@ -39,8 +40,8 @@ def seed(pytestconfig: pytest.Config) -> int:
 
 
 @pytest.fixture
-def expect() -> Expectations:
-    return Expectations()
+def expect(request: pytest.FixtureRequest) -> Expectations:
+    return Expectations(partial(is_explained, request.node))
 
 
 @pytest.fixture
@@ -89,5 +90,4 @@ def progress(request: pytest.FixtureRequest) -> Callable[[str], None]:
 
 @pytest.fixture(scope="session")
 def plugins(pytestconfig: pytest.Config) -> list[str]:
-    """Modules named with `-p`. They may set up what is tested, so ranks import them too."""
-    return [name for name in pytestconfig.option.plugins if name in sys.modules]
+    return plugins_of(pytestconfig)

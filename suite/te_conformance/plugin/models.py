@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from te_conformance.machine.capabilities import skip_reason
-from te_conformance.plugin.known_issues import ISSUES
 from te_conformance.plugin.model_cases import Cases
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.report import models
@@ -87,11 +86,7 @@ class Coverage:
             yield f"model {model.name}: {share}"
             if speeds := self._speeds(model):
                 yield f"model {model.name}: {models.step(model, speeds, self.target)}"
-            for line in (
-                *self._known_issues(model),
-                *self._switches(model),
-                *models.caveats(model),
-            ):
+            for line in (*self._switches(model), *models.caveats(model)):
                 yield f"model {model.name}, {line}"
 
     def _without_its_recipe(self, layer: Layer) -> str | None:
@@ -110,15 +105,6 @@ class Coverage:
     def _speeds(self, model: Model) -> list[LayerSpeed]:
         timings = [timing for check in self.checks for timing in check.evidence.timings]
         return models.speeds(model, timings, self.target, self.cases.most_tokens)
-
-    def _known_issues(self, model: Model) -> Iterator[str]:
-        if self.target != "te":
-            return
-        names = [check.key for check in self._of(model, self.checks)]
-        found = models.touching(model, self.config.stash[ISSUES], names)
-        yield from (f"known issue: {issue.heading}" for issue in found)
-        if not found:
-            yield "known issues: none is listed for its modules, recipes and options"
 
     def _switches(self, model: Model) -> Iterator[str]:
         """Many are read when TE is imported, so this run cannot set them."""

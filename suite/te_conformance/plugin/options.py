@@ -124,7 +124,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         type=Path,
         action="append",
         default=[],
-        help="a site's own known faults, beside those shipped; write it as --known-issues=FILE",
+        help="a site's own known issues, beside those shipped; write it as --known-issues=FILE",
+    )
+    add(
+        "--accept-issue",
+        metavar="ID",
+        action="append",
+        default=[],
+        help="a known issue that hits the job of --model, and is not to fail the run; repeatable",
     )
     add(
         "--unsupported",

@@ -13,12 +13,13 @@ from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.machine import requirements
 from te_conformance.paths import CHECKS, RUN_INI
 from te_conformance.plugin.baselines import BASELINES
+from te_conformance.plugin.known_issues import evidence_of
 from te_conformance.plugin.options import SUBJECTS
 from te_conformance.plugin.safety import REPEATED
 from te_conformance.plugin.selection import is_check, is_custom, parameters, target_of
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.repro.scripts import Case, NoScript, script
-from te_conformance.store.results import CRASH, CUSTOM, Check, Evidence, Measured, Outcome
+from te_conformance.store.results import CRASH, CUSTOM, Check, Measured, Outcome
 
 KINDS = [*SUBJECTS, "benchmark"]
 PLUGIN = "te_conformance.plugin"
@@ -69,7 +70,7 @@ def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Chec
     if report.skipped and hasattr(report, "wasxfail"):
         outcome, message = "xfailed", report.wasxfail
     elif hasattr(report, "wasxfail"):
-        message = f"a known fault did not show here: {report.wasxfail}"
+        message = f"an expected failure did not show here: {report.wasxfail}"
     elif report.skipped:
         message = report.longrepr[2].removeprefix("Skipped: ")
     elif report.failed:
@@ -84,11 +85,11 @@ def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Chec
         emulated=sorted(markers & target.emulated),
         outcome=outcome,
         seconds=round(report.duration, 3),
-        message=f"{message}\n{report.unlisted}" if hasattr(report, "unlisted") else message,
+        message="\n".join([message, *getattr(report, "remarks", [])]),
         rerun=_rerun(item) if report.failed else "",
         repeated=item.stash.get(REPEATED, None),
         measures=_measures(fixtures.get("expect", Expectations())),
-        evidence=fixtures.get("evidence", Evidence()),
+        evidence=evidence_of(item),
     )
 
 

@@ -11,6 +11,7 @@ import torch
 
 from te_conformance.judge.measure import Expectations
 from te_conformance.machine import detection
+from te_conformance.plugin import known_issues
 from te_conformance.plugin.fixtures import soak_share
 from te_conformance.plugin.selection import is_check, target_of
 from te_conformance.plugin.session import CONTEXT
@@ -64,11 +65,13 @@ class Safety:
             elif is_check(item):
                 if reason := reason_to_skip(item, error):
                     pytest.skip(reason)
+                known_issues.judge_error(item, error)
                 self._repeat(item)
             raise
         expect = getattr(item, "funcargs", {}).get("expect")
         if is_check(item) and isinstance(expect, Expectations) and not expect.closest:
             pytest.fail("nothing was measured: the check never called `expect`", pytrace=False)
+        known_issues.judge_pass(item)
         if FIRST_FAILURE in item.stash:
             item.stash[REPEATED] = False
             pytest.fail(f"it passed on a retry, after: {item.stash[FIRST_FAILURE]}", pytrace=False)

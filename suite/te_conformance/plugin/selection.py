@@ -12,7 +12,7 @@ import pytest
 from te_conformance.machine.capabilities import skip_reason
 from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS
-from te_conformance.plugin.session import CONTEXT, NOTES, RunContext
+from te_conformance.plugin.session import CONTEXT, NOTES
 from te_conformance.spec import ModuleSpec, Precision, Recipe
 from te_conformance.spec.grid import Row
 from te_conformance.spec.ids import parameter_id
@@ -164,22 +164,9 @@ def _admit(item: pytest.Item) -> bool:
     # What the subject cannot do is worth a line in the verdict. Unlisted, the check runs.
     listed = [n for n in map(RECIPE_CLASSES.get, lacking) if n and context.unsupported.lacks(n)]
     reason = f"this TE lacks {', '.join(listed)}" if listed else None
-    if reason := skip_reason(_with_listed_refusals(context), markers) or reason:
+    if reason := skip_reason(context.believed, markers) or reason:
         item.add_marker(pytest.mark.skip(reason=reason))
     return True
-
-
-def _with_listed_refusals(context: RunContext) -> Machine:
-    """TE's word that this GPU cannot run a recipe counts only if it is listed."""
-    te = context.machine.te
-
-    def is_listed(recipe: str, refusal: str) -> bool:
-        return context.unsupported.refuses(Row("", recipe), refusal)
-
-    fp8 = te.fp8_refusal if te.fp8_refusal and is_listed("delayed", te.fp8_refusal) else None
-    others = {name: text for name, text in te.recipe_refusals.items() if is_listed(name, text)}
-    believed = dataclasses.replace(te, fp8_refusal=fp8, recipe_refusals=others)
-    return dataclasses.replace(context.machine, te=believed)
 
 
 def _suits_the_model(item: pytest.Item, markers: set[str]) -> bool:

@@ -2,8 +2,10 @@
 
 import os
 import socket
+import sys
 import tempfile
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import hypothesis
@@ -17,6 +19,7 @@ from te_conformance.machine.description import Machine
 from te_conformance.paths import CHECKS, IN_CHECKOUT, PACKAGE
 from te_conformance.plugin import startup, workers
 from te_conformance.report import terminal
+from te_conformance.spec.grid import Row
 from te_conformance.store import unsupported
 from te_conformance.store.files import BadFile
 from te_conformance.store.results import Setting, now
@@ -34,6 +37,18 @@ class RunContext:
     machine: Machine
     targets: dict[str, Target]
     unsupported: Unsupported
+
+    @cached_property
+    def believed(self) -> Machine:
+        """TE's word that this GPU cannot run a recipe counts only if it is listed."""
+        te = self.machine.te
+
+        def is_listed(recipe: str, refusal: str | None) -> bool:
+            return bool(refusal and self.unsupported.refuses(Row("", recipe), refusal))
+
+        fp8 = te.fp8_refusal if is_listed("delayed", te.fp8_refusal) else None
+        others = {name: text for name, text in te.recipe_refusals.items() if is_listed(name, text)}
+        return replace(self.machine, te=replace(te, fp8_refusal=fp8, recipe_refusals=others))
 
 
 CONTEXT = pytest.StashKey[RunContext]()
@@ -71,6 +86,11 @@ def pytest_configure(config: pytest.Config) -> None:
 def runs_nothing(config: pytest.Config) -> bool:
     listings = ["collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"]
     return any(config.getoption(name, False) for name in listings)
+
+
+def plugins_of(config: pytest.Config) -> list[str]:
+    """Modules named with `-p`. They may set up what is tested, so child processes import them."""
+    return [name for name in config.option.plugins if name in sys.modules]
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:

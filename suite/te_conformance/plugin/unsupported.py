@@ -7,7 +7,9 @@ from typing import Any
 import pytest
 
 from te_conformance.judge.measure import Expectations
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.machine.capabilities import dotted
+from te_conformance.plugin.known_issues import add_remarks
 from te_conformance.plugin.selection import is_check, is_custom, parameters, target_of
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.spec.grid import Row, committed
@@ -46,8 +48,7 @@ def pytest_runtest_makereport(
     report = yield
     raised = report.failed and call.excinfo and call.excinfo.errisinstance(Exception)
     if raised and is_check(item) and _could_not_run(item) and _ran_on_the_newest(item):
-        report.unlisted = f"{WORKED}\n{HOW_TO_LIST}"
-        report.longrepr.addsection("not a skip", report.unlisted)
+        add_remarks(report, "not a skip", [WORKED, HOW_TO_LIST])
     return report
 
 
@@ -74,7 +75,6 @@ def _ran_on_the_newest(item: pytest.Item) -> bool:
 
 @cache  # A broken TE fails hundreds of checks.
 def _listed_for_the_newest() -> tuple[list[known_issues.Match], Unsupported]:
-    newest = {"te": dotted(NEWEST), "torch": None, "capability": "9.0"}
-    issues = (i.narrowed_to(newest) for i in known_issues.load(known_issues.SHIPPED))
-    matches = [m for issue in issues if issue and not issue.harmless for m in issue.match]
+    issues = Stack(dotted(NEWEST), capability="9.0").listed(known_issues.shipped())
+    matches = [match for issue in issues if not issue.harmless for match in issue.match]
     return matches, Unsupported.of(unsupported.load(unsupported.SHIPPED), dotted(NEWEST))

@@ -6,7 +6,7 @@ import pytest
 
 from te_conformance.machine import requirements
 from te_conformance.paths import RUN_INI
-from te_conformance.plugin import recordings
+from te_conformance.plugin import known_issue_verdict, recordings
 from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.models import Coverage
 from te_conformance.plugin.records import check_in
@@ -78,6 +78,8 @@ class Verdict:
         finished = session.exitstatus in _STATUS and not (self.cut_short or session.shouldfail)
         upgrade = recordings.conclude(self.config, checks, finished and not session.shouldstop)
         obstacles = models.obstacles()
+        issues = known_issue_verdict.conclude(self.config, checks)
+        obstacles += issues.problems
         problems += [*obstacles, *models.problems(), *upgrade.problems]
         problems += self.config.stash[PROBLEMS]
         if session.exitstatus == pytest.ExitCode.OK:
@@ -95,13 +97,16 @@ class Verdict:
             *self._untested_torchao(),
             *verdict.te_and_tensor_cores(checks, machine),
             *models.lines(),
+            *issues.lines,
             *upgrade.lines,
             *(unknown_parts_of_te() if "te" in self.context.targets else []),
             *[f"not selected: {self.deselected} checks"] * bool(self.deselected),
-            *verdict.reasons(checks),
+            *verdict.reasons([c for c in checks if not issues.has_counted(c)], checks),
             *self.config.stash[NOTES],
         ]
-        self.ending = Ending(status=status, verdict=lines, layers=models.speeds())
+        self.ending = Ending(
+            status=status, verdict=lines, layers=models.speeds(), known_issues=issues.present
+        )
 
     def _exit_status(self, has_problems: bool) -> pytest.ExitCode:
         """For a run that pytest itself would pass."""

@@ -18,8 +18,8 @@ FLAT = 0.2
 LEFT, WIDTH, TOP, HEIGHT = 50, 440, 16, 90
 _TITLES = {
     "accepted": "Accepted",
-    "fault lost": "Known faults lost",
-    "fault gained": "Known faults gained",
+    "fault lost": "Fixed known issues",
+    "fault gained": "New known issues",
     "not comparable": "Not comparable",
     "order": "Order",
 }

@@ -1,42 +1,49 @@
 """Describes known issues to the people who have them."""
 
-import re
+from te_conformance.known_issues.stacks import NEWEST, fixed_in
+from te_conformance.machine.capabilities import dotted
+from te_conformance.store.known_issues import Effect, Issue
 
-from packaging.version import Version
-
-from te_conformance.machine.capabilities import SUPPORTED, dotted
-from te_conformance.store.known_issues import Issue, within
-
-OLDEST, NEWEST = SUPPORTED["TE"]
-
-
-def paragraph(issue: Issue, te: str | None) -> list[str]:
-    facts = {
-        "applies to": ", ".join(issue.ranges),
-        "affects": issue.affects,
-        "harm": harm(issue),
-        "workaround": issue.workaround,
-        "fixed in": issue.te and fixed_in(issue.te, te),
-        "evidence": evidence(issue),
-        "link": issue.link,
-    }
-    return [issue.heading, *(f"  {name}: {text}" for name, text in facts.items() if text)]
+EFFECTS: dict[Effect | None, str] = {
+    "wrong": "silently wrong",
+    "nan": "NaN",
+    "crash": "crash",
+    "memory": "memory",
+    "time": "time",
+    "design": "by design",
+    None: "not stated",
+}
+_EVIDENCE = {
+    "python": "run on TE's Python, over a stand-in for its kernels; not seen on a GPU",
+    "kernels": "read from TE's kernels, or from what cuBLAS accepts; not seen on a GPU",
+    "gpu": "seen on a GPU",
+    None: "",
+}
 
 
-def fixed_in(affected: str, te: str | None = None) -> str:
-    """The first release outside the range after `te`, or after the last that is inside it."""
-    known = [f"{NEWEST[0]}.{minor}" for minor in range(NEWEST[1] + 1)]
-    releases = sorted({"0", *known, *re.findall(r"\d+(?:\.\d+)*", affected)}, key=Version)
-    inside = [te] if te else [release for release in releases if within(affected, release)]
-    later = [r for r in releases if inside and Version(r) > Version(inside[-1])]
-    return next((r for r in later if not within(affected, r)), f"no release up to {dotted(NEWEST)}")
+def line(issue: Issue) -> str:
+    only = f" (compute capability {issue.capability})" * bool(issue.capability)
+    return f"{EFFECTS[issue.effect]:15} {issue.heading}{only}"
 
 
-def harm(issue: Issue) -> str:
-    if issue.fatal:
-        return "can kill the process or its CUDA context"
-    return "costs time, but changes no result" if issue.harmless else ""
+def paragraph(issue: Issue) -> list[str]:
+    unreached = "no setting reaches it" * bool(issue.source)
+    facts = [
+        ("effect", EFFECTS[issue.effect] + "; it can kill the process" * issue.fatal),
+        ("applies to", ", ".join(issue.ranges)),
+        ("fixed in", issue.te and fix(issue.te)),
+        ("affects", issue.affects),
+        ("workaround", issue.workaround),
+        ("Megatron", issue.megatron or unreached),
+        ("Accelerate", issue.accelerate or unreached),
+        *(("error", error) for error in issue.errors),
+        ("source", issue.source),
+        ("evidence", _EVIDENCE[issue.evidence]),
+        ("report", issue.link or "we found no public report" * bool(issue.source)),
+        ("script", issue.script and f"te-conformance known-issues --repro {issue.id}"),
+    ]
+    return [issue.heading, *(f"  {name}: {text}" for name, text in facts if text)]
 
 
-def evidence(issue: Issue) -> str:
-    return "seen on real kernels" if issue.seen_on_gpu else "not seen on real kernels"
+def fix(affected: str) -> str:
+    return fixed_in(affected) or f"no release up to {dotted(NEWEST)}"

@@ -7,7 +7,6 @@ from te_conformance.report.terminal import wrapped
 from te_conformance.report.timings import aligned
 from te_conformance.spec import BF16
 from te_conformance.spec.models import TIMED, Sized
-from te_conformance.store.known_issues import Issue, Match
 from te_conformance.store.models import Model
 from te_conformance.store.results import Check, LayerSpeed
 from te_conformance.store.timings import TimingResult
@@ -67,21 +66,6 @@ def checked(model: Model, checks: Sequence[Check], target: str, most_tokens: int
         line += f", with {most_tokens} tokens in place of its own"
     names = dict.fromkeys(layer.name for layer in left)
     return line + f"; not checked: {', '.join(names)}" * bool(left)
-
-
-def touching(model: Model, issues: Iterable[Issue], check_names: Sequence[str]) -> list[Issue]:
-    """Those whose matches name a layer's module, recipe and options, or one of its checks."""
-    uses = [
-        (x.module, x.recipe or "bf16", {*x.words}.union(*(row.names for row in model.rows_of(x))))
-        for x in model.layers
-    ]
-
-    def touches(match: Match) -> bool:
-        if match.check:
-            return any(map(match.covers, check_names))
-        return match.in_grid and any(match.culprits(*use) is not None for use in uses)
-
-    return [issue for issue in issues if any(map(touches, issue.match))]
 
 
 def speeds(

@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from te_conformance.store.baselines import SUITE
-from te_conformance.store.results import Results, Setting
+from te_conformance.store.results import Check, Results, Setting
 from te_conformance.store.timings import TimingResult
 from te_conformance.timing import verdict
 
@@ -18,6 +18,8 @@ MESSAGE_CHARACTERS = 300
 class State(NamedTuple):
     outcome: str
     message: str = ""
+    known_issues: tuple[str, ...] = ()
+    """The ids of all that it met. Its message names the worst."""
 
 
 ABSENT = State("absent")
@@ -60,7 +62,7 @@ class Night:
             results.ending.status,
             results.ending.running,
             _positions(tuple(keys)),
-            [_state(c.outcome, c.message.partition("\n")[0][:MESSAGE_CHARACTERS]) for c in checks],
+            list(map(_state_of, checks)),
             array("f", (max((m.used or 0 for m in c.measures), default=0) for c in checks)),
             {sys.intern(result.key): _timing(result) for result in results.timings},
         )
@@ -79,6 +81,11 @@ class Night:
 
 
 _state = cache(State)
+
+
+def _state_of(check: Check) -> State:
+    met = tuple(issue.id for issue in check.evidence.known_issues)
+    return _state(check.outcome, check.message.partition("\n")[0][:MESSAGE_CHARACTERS], met)
 
 
 @cache

@@ -1,27 +1,26 @@
 """How the checks of the last report differ from those of earlier ones."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from te_conformance.report import issue_changes
 from te_conformance.report.accepting import Accepted
 from te_conformance.report.changes import Finding, counted
-from te_conformance.report.nights import ABSENT, Night, State
+from te_conformance.report.nights import Night
 from te_conformance.store import upgrades
 
 # Healthy errors are the same from night to night at one seed, and move less than this across seeds.
 ERROR_GROWTH = 0.25
 # More checks than this with the same change are counted, not listed.
 MANY = 20
-_FAULT = re.compile(r"(?:not run, as it is fatal: )?(([a-z0-9]+(?:-[a-z0-9]+)*): .*|.+)")
 
 
 def findings(nights: Sequence[Night], accepted: Accepted) -> list[Finding]:
     unlike = [_why_unlike(night, nights[-1]) for night in nights]
     partial = [bool(why) or not night.finished for night, why in zip(nights, unlike, strict=True)]
-    faults = list(_faults(nights, accepted))
-    explained = {key for finding in faults for key in finding.checks}
+    issues = list(issue_changes.findings(nights, accepted))
+    explained = {key for finding in issues for key in finding.checks}
     keys = dict.fromkeys(key for night in nights for key in night.positions if key not in explained)
     groups: dict[tuple[str, bool], list[Finding]] = defaultdict(list)
     errors = []
@@ -32,7 +31,7 @@ def findings(nights: Sequence[Night], accepted: Accepted) -> list[Finding]:
             groups[change, finding.regression].append(finding)
         errors += _error(key, nights, start)
     outcomes = [each for (change, _), group in groups.items() for each in _folded(change, group)]
-    return [*_not_comparable(nights, unlike), *faults, *outcomes, *errors]
+    return [*_not_comparable(nights, unlike), *issues, *outcomes, *errors]
 
 
 def _why_unlike(night: Night, last: Night) -> str | None:
@@ -66,7 +65,7 @@ def _outcome(
 ) -> tuple[str, Finding] | None:
     """The last change of a check's outcome: in words that other checks can share, and in full."""
     outcomes = [night.state(key).outcome for night in nights]
-    now, why = nights[-1].state(key)
+    now, why, _ = nights[-1].state(key)
     if now == "failed":  # That is for a known-issues file to excuse.
         start = 0
     first = next(index for index, outcome in enumerate(outcomes) if outcome != "absent")
@@ -113,65 +112,3 @@ def _error(key: str, nights: Sequence[Night], start: int) -> list[Finding]:
         return []
     text = f"{key}: error grew from {before:.0%} to {after:.0%} of its limit"
     return [Finding(kind="error", text=text, subject=key)]
-
-
-def _faults(nights: Sequence[Night], accepted: Accepted) -> Iterator[Finding]:
-    """A check shows one known fault at a time, so each line says what its checks did otherwise."""
-    seen: dict[str, tuple[str, list[str]]] = {}
-    shown_in: dict[str, set[int]] = defaultdict(set)
-    for index, night in enumerate(nights):
-        for fault, found in _faults_in(night).items():
-            seen[fault] = found
-            shown_in[fault].add(index)
-    for fault, (summary, keys) in sorted(seen.items()):
-        start, last = accepted.start(fault), len(nights) - 1
-        telling = [
-            index
-            for index, night in enumerate(nights)
-            if index in shown_in[fault]
-            or (night.finished and any(night.state(key) != ABSENT for key in keys))
-        ]
-        present = last in shown_in[fault]
-        other = [index for index in telling if (index in shown_in[fault]) != present]
-        if last not in telling or not other:
-            continue
-        since = nights[next(index for index in telling if index > other[-1])].name
-        without = nights[other[-1] if present else last]
-        outcomes = Counter(without.state(key).outcome for key in keys)
-        counts = ", ".join(f"{number} {outcome}" for outcome, number in outcomes.most_common())
-        if present:
-            worse = any(
-                night.state(key).outcome == "passed"
-                for key in keys
-                for night in nights[accepted.start_of_check(key, fault) :]
-            )
-            yield Finding(
-                kind="fault gained",
-                text=f"{summary}: gained in {since}; its checks before: {counts}",
-                regression=worse,
-                subject=fault,
-                since=since,
-                checks=keys,
-            )
-        elif other[-1] >= start:
-            word = "lost" if outcomes["passed"] else "out of sight"
-            yield Finding(
-                kind="fault lost" if outcomes["passed"] else "notice",
-                text=f"{summary}: {word} in {since}; its checks now: {counts}",
-                subject=fault,
-                since=since,
-                checks=[key for key in keys if without.state(key).outcome == "passed"],
-            )
-
-
-def _faults_in(night: Night) -> dict[str, tuple[str, list[str]]]:
-    """Each one's summary and checks, by its id or, if it has none, by its summary."""
-    checks: dict[State, list[str]] = defaultdict(list)
-    for key, state in zip(night.positions, night.states, strict=True):
-        if state.outcome == "xfailed":
-            checks[state].append(key)
-    faults: dict[str, tuple[str, list[str]]] = {}
-    for state, keys in checks.items():
-        if named := _FAULT.fullmatch(state.message):
-            faults.setdefault(named[2] or named[1], (named[1], []))[1].extend(keys)
-    return faults

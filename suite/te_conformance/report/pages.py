@@ -8,6 +8,7 @@ import jinja2
 
 from te_conformance.report import models, reproducers, timings
 from te_conformance.report.causes import cause_of
+from te_conformance.report.known_issues import EFFECTS
 from te_conformance.store import files
 from te_conformance.store.results import Results, Setting
 
@@ -53,6 +54,7 @@ def write(results: Results, folder: Path) -> None:
         "reproducers": reproducers.written(failed, folder),
         "hidden_failures": max(0, len(failed) - SHOWN_FAILURES),
         "closest": sorted(measures, key=lambda pair: -(pair[1].used or 0))[:SHOWN_MEASURES],
+        "effects": EFFECTS,
         "timings": timings.rows(results.timings),
         "timing_lines": timings.table(results.timings),
         "layers": models.speed_rows(results.ending.layers),

@@ -57,10 +57,10 @@ def te_and_tensor_cores(checks: Sequence[Check], machine: Machine) -> list[str]:
     return [f"Transformer Engine: {te}", f"FP8 tensor cores: {cores}"]
 
 
-def reasons(checks: Sequence[Check]) -> list[str]:
+def reasons(of: Sequence[Check], checks: Sequence[Check]) -> list[str]:
     counts = Counter(
         (_LABELS[c.outcome], cause_of(c, checks).likely if c.outcome == "failed" else c.message)
-        for c in checks
+        for c in of
         if c.outcome != "passed" or c.message
     )
     return [f"{label} ({count}): {reason}" for (label, reason), count in sorted(counts.items())]

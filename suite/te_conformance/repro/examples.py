@@ -1,4 +1,4 @@
-"""Finds the case that a known issue gives as its example."""
+"""Finds the case that a site's known issue gives as its example."""
 
 import contextlib
 import io

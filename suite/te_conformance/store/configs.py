@@ -161,7 +161,7 @@ def derive(data: dict[str, Any], job: Job) -> Model:
     }
     return Model(
         format=FORMAT,
-        version=1,
+        version=2,
         name=config.model_type,
         layers=merged(layers),
         parameters=_parameters(config),

@@ -1,11 +1,12 @@
-"""The known-issues file: which bugs make which checks fail, and in which releases."""
+"""The known-issues file: TE's bugs, the jobs that meet them, and the checks that they fail."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -14,9 +15,14 @@ from pydantic import AfterValidator, Field, model_validator
 from te_conformance.paths import PACKAGE
 from te_conformance.spec import RECIPES
 from te_conformance.store import files
-from te_conformance.store.files import Strict
+from te_conformance.store.files import BadFile, Strict
 
-SHIPPED = PACKAGE / "known_issues.toml"
+SHIPPED = PACKAGE / "known_issues"
+
+Effect = Literal["wrong", "nan", "crash", "memory", "time", "design"]
+"""The worst first."""
+SILENT, SERIOUS = ("wrong", "nan"), ("wrong", "nan", "crash")
+_APART = re.compile(r"step (\d), [\s\S]*?(?:from the plain run: got|the two runs are) ([^\s,]+)")
 
 
 def _regular_expression(text: str) -> str:
@@ -87,6 +93,8 @@ class Match(Scope):
 
     symptom: Expression = ""
     """Searched in the failure's text. Other failures are still reported."""
+    most_apart: Annotated[list[float], Field(min_length=3, max_length=3)] | None = None
+    """For each step of a row, how far the bug can move a tensor, as a share of its norm."""
 
     @model_validator(mode="after")
     def _is_not_empty(self) -> "Match":
@@ -95,7 +103,21 @@ class Match(Scope):
         return self
 
     def shows_in(self, failure: str) -> bool:
-        return bool(re.search(self.symptom, failure))
+        apart = self.most_apart and _APART.match(failure)
+        near = not (self.most_apart and apart) or float(apart[2]) <= self.most_apart[int(apart[1])]
+        return near and bool(re.search(self.symptom, failure))
+
+
+class Condition(Strict):
+    """What a job must do to meet a bug."""
+
+    uses: list[Text] = Field(min_length=1)
+    """The module or function, and then words of `known_issues/words.py`, written like `options`."""
+    depends: str = Field("", alias="if")
+    """What else it takes that no capture can see, such as a value of the data."""
+    te: Versions | None = None
+    capability: Versions | None = None
+    cublas: Versions | None = None
 
 
 class _Circumstances(Strict):
@@ -103,12 +125,8 @@ class _Circumstances(Strict):
     torch: Versions | None = None
     capability: Versions | None = None
     """The GPU's compute capability."""
-    in_kernels: bool = False
-    """Whether the bug is in TE's compiled code, which a simulated run does not use."""
     fatal: bool = False
     """Whether it kills the process or its CUDA context, so that the check must not run."""
-    seen_on_gpu: bool = False
-    """Whether it was reproduced on TE's real kernels."""
     link: str | None = None
 
 
@@ -116,13 +134,31 @@ class Issue(_Circumstances):
     id: Slug | None
     """None only from version 1: TOML cannot say it."""
     title: Text
+    effect: Effect | None = None
     affects: str = ""
     workaround: str = ""
-    harmless: bool = False
-    """Whether it only costs time, and changes no result."""
+    race: bool = False
+    """Whether it shows only now and then, so that no script can rule it out."""
+    only_on_gpu: bool = False
+    """Whether it is in kernels that simulated TE replaces with sound ones."""
+    evidence: Literal["python", "kernels", "gpu"] | None = None
+    source: str = ""
+    errors: list[Text] = Field(default_factory=list)
+    """The parts of its error messages that never vary."""
+    megatron: str = ""
+    accelerate: str = ""
+    """The settings of these trainers that reach it."""
+    script: Path | None = None
     example: Text | None = None
-    """The full name of a check, or a row of the grid, that shows it. It becomes the reproducer."""
-    match: list[Match] = Field(min_length=1)
+    """The full name of a check, or a row of the grid, that shows it."""
+    job: list[Condition] = Field(default_factory=list)
+    match: list[Match] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _shows_somewhere(self) -> "Issue":
+        if not (self.match or self.job):
+            raise ValueError("it needs at least one `match` or `job`")
+        return self
 
     @property
     def heading(self) -> str:
@@ -135,20 +171,34 @@ class Issue(_Circumstances):
 
     @property
     def summary(self) -> str:
-        """One line, for the verdict."""
+        """One line, for the outcome of a check."""
         details = ", ".join([*self.ranges, *filter(None, [self.link])])
         return f"{self.heading} ({details})" if details else self.heading
 
-    def narrowed_to(self, versions: Mapping[str, str | None]) -> "Issue | None":
-        """With only the matches that apply to these versions, or None if none does."""
-        ranges = {"te": self.te, "torch": self.torch, "capability": self.capability}
-        applies = all(within(wanted, versions[name]) for name, wanted in ranges.items())
-        left = [match for match in self.match if within(match.te, versions["te"])]
-        return self.model_copy(update={"match": left}) if applies and left else None
+    @property
+    def harmless(self) -> bool:
+        return self.effect == "time"
+
+    @property
+    def rank(self) -> tuple[int, bool, str]:
+        """Sorts the worst first. An effect that a site does not state may be as bad as a crash."""
+        worse = get_args(Effect).index(self.effect or "crash")
+        return worse, not (self.megatron or self.accelerate), self.heading
 
 
-class _Entry(_Circumstances):
-    """Version 1's issue: one pattern, and a symptom that is plain text."""
+class _Earlier(_Circumstances):
+    in_kernels: bool = False
+    seen_on_gpu: bool = False
+
+    def _issue(self, **fields: object) -> Issue:
+        evidence = "gpu" if self.seen_on_gpu else "kernels" if self.in_kernels else None
+        shared = self.model_dump(include=set(_Circumstances.model_fields))
+        renamed = {"only_on_gpu": self.in_kernels, "evidence": evidence}
+        return Issue.model_validate(shared | renamed | fields)
+
+
+class _Issue1(_Earlier):
+    """One pattern, and a symptom that is plain text."""
 
     check: Text
     excluding: Text | None = None
@@ -157,24 +207,43 @@ class _Entry(_Circumstances):
 
     def upgraded(self) -> Issue:
         match = Match(check=self.check, excluding=self.excluding, symptom=re.escape(self.symptom))
-        shared = self.model_dump(include=set(_Circumstances.model_fields))
-        return Issue(id=None, title=self.reason, match=[match], **shared)
+        return self._issue(id=None, title=self.reason, match=[match])
+
+
+class _Issue2(_Earlier):
+    id: Slug
+    title: Text
+    affects: str = ""
+    workaround: str = ""
+    harmless: bool = False
+    example: Text | None = None
+    match: list[Match] = Field(min_length=1)
+
+    def upgraded(self) -> Issue:
+        kept = self.model_dump(include={"id", "title", "affects", "workaround", "example", "match"})
+        return self._issue(effect="time" if self.harmless else None, **kept)
 
 
 class _Version1(Strict):
     version: Literal[1]
-    issue: list[_Entry] = Field(default_factory=list)
+    issue: list[_Issue1] = Field(default_factory=list)
+
+
+class _Version2(Strict):
+    version: Literal[2]
+    issue: list[_Issue2] = Field(default_factory=list)
 
 
 class KnownIssues(Strict):
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     issue: list[Issue] = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod
     def _upgrade(cls, data: object) -> object:
-        if isinstance(data, dict) and data.get("version") == 1:
-            return data | {"issue": [e.upgraded() for e in _Version1.model_validate(data).issue]}
+        if isinstance(data, dict) and data.get("version") in (1, 2):
+            earlier = (_Version1 if data["version"] == 1 else _Version2).model_validate(data)
+            return data | {"issue": [issue.upgraded() for issue in earlier.issue]}
         return data
 
     @model_validator(mode="after")
@@ -190,6 +259,13 @@ def within(wanted: str | None, version: str | None) -> bool:
     return not wanted or bool(version and Version(version).base_version in SpecifierSet(wanted))
 
 
+def neighbours(version: str) -> list[str]:
+    """A development build lies between two releases, and may be like either."""
+    parsed = Version(version)
+    between = parsed.is_prerelease and parsed.minor and not parsed.micro
+    return [version, *[f"{parsed.major}.{parsed.minor - 1}"] * bool(between)]
+
+
 def _glob(pattern: str, name: str) -> bool:
     """With literal brackets. A pattern without brackets matches all parameters."""
     glob = re.sub(r"[?[]", r"[\g<0>]", pattern)
@@ -197,4 +273,19 @@ def _glob(pattern: str, name: str) -> bool:
 
 
 def load(path: Path) -> list[Issue]:
-    return files.read(path, KnownIssues, files.parse_toml).issue
+    """A script's path is relative to the file."""
+    issues = files.read(path, KnownIssues, files.parse_toml).issue
+    scripts = [issue.script and (path.parent / issue.script).resolve() for issue in issues]
+    for script in (script for script in scripts if script and not script.is_file()):
+        raise BadFile(path, f"there is no script {script}")
+    return [i.model_copy(update={"script": s}) for i, s in zip(issues, scripts, strict=True)]
+
+
+@cache
+def shipped() -> tuple[Issue, ...]:
+    """Each has the script that is named after it."""
+    return tuple(
+        issue.model_copy(update={"script": SHIPPED / "scripts" / f"{issue.id}.py"})
+        for path in sorted(SHIPPED.glob("*.toml"))
+        for issue in load(path)
+    )

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
+from packaging.version import Version
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from te_conformance import spec
@@ -51,6 +52,8 @@ def _printable(text: str) -> str:
 Count = Annotated[int, BeforeValidator(_no_truth_value), Field(gt=0)]
 Width = Annotated[Count, Field(le=WIDEST)]
 Text = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_printable)]
+# A local part may hold anything, as NGC's do.
+Release = Annotated[Text, AfterValidator(lambda text: Version(text.partition("+")[0]).public)]
 Options = Annotated[
     dict[Text, bool | int | float | Text],
     Field(max_length=200),
@@ -210,14 +213,35 @@ class Call(Strict):
     options: Options = Field(default_factory=dict)
 
 
+class Use(Strict):
+    """What a job does with a module or a function, in the words of `known_issues/words.py`."""
+
+    of: Text
+    recipe: Text = "bf16"
+    words: list[Text] = Field(default_factory=list)
+
+
+class Observed(Strict):
+    """What `capture` saw of the whole step. Known issues are judged by it."""
+
+    te: Release | None = None
+    torch: Release | None = None
+    capability: Release | None = None
+    cublas: Release | None = None
+    whole: bool = True
+    """False if some calls could not be seen."""
+    uses: list[Use]
+
+
 class Model(Strict):
     format: Literal["te-conformance model"]
-    version: Literal[1]
+    version: Literal[1, 2]
     name: Text
     layers: Annotated[list[Layer], Field(max_length=MOST_LAYERS)]
     other_calls: list[Call] = Field(default_factory=list)
     switches: dict[Text, str] = Field(default_factory=dict)
     """The job's `NVTE_*` variables."""
+    observed: Observed | None = None
     parameters: Count | None = None
     """Of the whole model, if a config gave it."""
     assumed: list[Text] = Field(default_factory=list)

@@ -11,6 +11,7 @@ from pydantic import AwareDatetime, Field
 
 from te_conformance.store import files
 from te_conformance.store.files import Strict
+from te_conformance.store.known_issues import Effect
 from te_conformance.store.timings import TimingResult
 
 FILE = "results.json"
@@ -65,6 +66,14 @@ class Replay(Strict):
     detail: str = ""
 
 
+class Met(Strict):
+    """A known issue that explains a failure."""
+
+    id: str
+    notice: str = ""
+    """Why its range decided that, and not its script."""
+
+
 class Evidence(Strict):
     """Data that a check records besides its measures."""
 
@@ -77,6 +86,7 @@ class Evidence(Strict):
     under_load: list[UnderLoad] = Field(default_factory=list)
     replays: list[Replay] = Field(default_factory=list)
     """One for each attempt."""
+    known_issues: list[Met] = Field(default_factory=list)
 
 
 class Check(Strict):
@@ -129,11 +139,27 @@ class LayerSpeed(Strict):
     bf16_ms: float
 
 
+class Present(Strict):
+    """A known issue that the TE under test has."""
+
+    id: str
+    title: str
+    effect: Effect | None
+    workaround: str
+    link: str | None
+    checks: int
+    """How many met it."""
+    job: str = ""
+    """Whether it hits the models of `--model`."""
+
+
 class Ending(Strict):
     status: Literal["passed", "failed", "nothing tested", "incomplete"] = "incomplete"
     running: list[str] = Field(default_factory=list)
     verdict: list[str] = Field(default_factory=list)
     layers: list[LayerSpeed] = Field(default_factory=list)
+    known_issues: list[Present] = Field(default_factory=list)
+    """The worst first."""
 
 
 class Results(Strict):
@@ -179,7 +205,8 @@ class Writer:
 
     def _write(self, addition: str, ending: Ending) -> None:
         added = addition.encode()
-        unused = set() if ending.layers else {"layers"}  # Earlier releases refuse the key.
+        # Earlier releases refuse these keys.
+        unused = {name for name in ("layers", "known_issues") if not getattr(ending, name)}
         tail = f'\n],\n"ending": {ending.model_dump_json(exclude=unused)}}}\n'.encode()
         content = (added + tail).ljust(self.length - self.ending_at)
         # Grown with spaces first, so that a full disk leaves the file valid.

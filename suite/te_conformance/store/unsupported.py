@@ -14,7 +14,7 @@ from te_conformance.paths import PACKAGE
 from te_conformance.spec.grid import Row
 from te_conformance.store import files
 from te_conformance.store.files import Strict
-from te_conformance.store.known_issues import Expression, Scope, Text, Versions, within
+from te_conformance.store.known_issues import Expression, Scope, Text, Versions, neighbours, within
 
 SHIPPED = PACKAGE / "unsupported.toml"
 NEWEST = SUPPORTED["TE"][1]
@@ -89,9 +89,5 @@ def load(path: Path) -> list[Entry]:
 
 
 def _may_be_like(te: str) -> list[str]:
-    """A development build lies between two releases. One that is too new is like the newest."""
-    version = Version(te)
-    releases = [te]
-    if version.is_prerelease and version.minor and not version.micro:
-        releases.append(f"{version.major}.{version.minor - 1}")
-    return releases + [dotted(NEWEST)] * ((version.major, version.minor) > NEWEST)
+    """One that is too new is like the newest."""
+    return neighbours(te) + [dotted(NEWEST)] * (Version(te).release[:2] > NEWEST)

@@ -1,7 +1,7 @@
 """Runs a row of the grid, and says what of it fails.
 
 A failure is shrunk to the fewest options. A row that is listed as unsupported, or that meets a
-known fault, is run again without the options at fault, so that these hide nothing else.
+known issue, is run again without the options at fault, so that these hide nothing else.
 """
 
 import traceback
@@ -10,15 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from te_conformance.judge.measure import SHOWN, Measure
+from te_conformance.known_issues.excuses import Excuses
 from te_conformance.machine.detection import cuda_error
 from te_conformance.spec.grid import Row
 from te_conformance.spec.options import OPTIONS
-from te_conformance.store.known_issues import Issue
+from te_conformance.store.known_issues import Issue, Match
 from te_conformance.store.unsupported import Unsupported
 from te_conformance.targets.base import Declined, Missing, Parts
 from te_conformance.workloads.grid_pairs import judge_repeat, judge_row
 
 SHOWN_FRAMES = 3
+
+Met = tuple[Issue, list[str]]
+"""A known issue, and the options of a row that lead to it."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,11 @@ class Findings:
 
 class Search:
     def __init__(
-        self, target: Parts, seed: int, issues: list[Issue], unsupported: Unsupported
+        self, target: Parts, seed: int, excuses: Excuses, unsupported: Unsupported
     ) -> None:
-        self.target, self.seed, self.issues, self.unsupported = target, seed, issues, unsupported
+        self.target, self.seed, self.excuses, self.unsupported = target, seed, excuses, unsupported
         self.trials: dict[Row, Trial] = {}
+        self.matches: dict[Row, list[tuple[Issue, Match, list[str]]]] = {}
         self.smallest: list[Row] = []
         """Of earlier failures and refusals, which later rows are likely to repeat."""
 
@@ -65,7 +70,7 @@ class Search:
 
     def _explain(self, row: Row, findings: Findings) -> Iterator[list[str]]:
         """Yields the options at fault, for each reason why the row did not pass."""
-        met = self._fatal(row) or self._known(row, self._trial(row).failures)
+        met = self._fatal(row) or self._known(row)
         for issue, names in met:
             findings.known.append(issue)
             yield [] if issue.harmless else names
@@ -84,7 +89,9 @@ class Search:
         else:
             smallest = self._shrunk(row, lambda other: bool(self._unexplained(other)))
             alone = f"The fewest options that still fail: --row={smallest}"
-            findings.failure = _listed(self._unexplained(smallest), alone)
+            failures = self._unexplained(smallest)
+            resembled = [issue for f in failures for issue, _ in self._resembled(smallest, f)]
+            findings.failure = _listed(failures, *self.excuses.remarks(resembled), alone)
 
     def _unrepeated(self, row: Row) -> list[Measure]:
         """No option is to blame for a difference that the plain run shows by itself."""
@@ -105,22 +112,35 @@ class Search:
         self.smallest.append(row)
         return row
 
-    def _matches(self, row: Row) -> Iterator[tuple[Issue, Callable[[str], bool], list[str]]]:
-        names = [option.name for option in row.chosen]
-        for issue in self.issues:
-            for match in issue.match:
-                if (culprits := match.culprits(row.module, row.recipe, names)) is not None:
-                    yield issue, match.shows_in, culprits
+    def _matches(self, row: Row) -> list[tuple[Issue, Match, list[str]]]:
+        """With the options by which the row matches."""
+        if row not in self.matches:
+            names = [option.name for option in row.chosen]
+            self.matches[row] = [
+                (issue, match, culprits)
+                for issue in self.excuses.issues
+                for match in issue.match
+                if (culprits := match.culprits(row.module, row.recipe, names)) is not None
+            ]
+        return self.matches[row]
 
-    def _fatal(self, row: Row) -> list[tuple[Issue, list[str]]]:
+    def _fatal(self, row: Row) -> list[Met]:
         return [(issue, names) for issue, _, names in self._matches(row) if issue.fatal]
 
-    def _known(self, row: Row, failures: list[str]) -> list[tuple[Issue, list[str]]]:
-        return [(i, names) for i, shows, names in self._matches(row) if any(map(shows, failures))]
+    def _resembled(self, row: Row, failure: str) -> list[Met]:
+        return [(i, names) for i, match, names in self._matches(row) if match.shows_in(failure)]
+
+    def _explaining(self, row: Row, failure: str) -> list[Met]:
+        resembled = self._resembled(row, failure)
+        present = self.excuses.present_among([issue for issue, _ in resembled])
+        return [(issue, names) for issue, names in resembled if issue in present]
+
+    def _known(self, row: Row) -> list[Met]:
+        met = (each for f in self._trial(row).failures for each in self._explaining(row, f))
+        return list({(issue.heading, *names): (issue, names) for issue, names in met}.values())
 
     def _unexplained(self, row: Row) -> list[str]:
-        symptoms = [shows for _, shows, _ in self._matches(row)]
-        return [f for f in self._trial(row).failures if not any(shows(f) for shows in symptoms)]
+        return [f for f in self._trial(row).failures if not self._explaining(row, f)]
 
     def _trial(self, row: Row) -> Trial:
         if row not in self.trials:
@@ -155,6 +175,6 @@ def _missed(measures: list[Measure]) -> list[str]:
     return [str(measure) for measure in measures if not measure.passed]
 
 
-def _listed(failures: list[str], ending: str) -> str:
+def _listed(failures: list[str], *ending: str) -> str:
     more = [f"and {len(failures) - SHOWN} more"] * (len(failures) > SHOWN)
-    return "\n".join([*failures[:SHOWN], *more, ending])
+    return "\n".join([*failures[:SHOWN], *more, *ending])

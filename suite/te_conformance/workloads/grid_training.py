@@ -158,11 +158,11 @@ class Training:
                 self.trace.results[f"{batch.name}, grad(input)"] = gradient.flatten(0, -2).clone()
             if not self.accumulate or batch is batches[-1]:
                 self.trace.invariants += self.model.judge_frozen_parameters(step)
-                for name, gradient in self.model.take_gradients(step):
-                    if isinstance(gradient, Measure):
-                        self.trace.absent[name] = gradient
+                for name, taken in self.model.take_gradients(step):
+                    if isinstance(taken, Measure):
+                        self.trace.absent[name] = taken
                     else:
-                        self.trace.gradients.setdefault(name, []).append(gradient)
+                        self.trace.gradients.setdefault(name, []).append(taken)
 
     def forward(self, batch: Batch, recipe: Recipe | None) -> Tensor:
         if self.has(DROPOUT):

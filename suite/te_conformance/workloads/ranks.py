@@ -3,10 +3,8 @@
 import os
 import pickle
 import re
-import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -83,8 +81,7 @@ class Ranks:
 
     def _start(self) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="te-conformance-ranks-")
-        interface = {"GLOO_SOCKET_IFNAME": os.getenv("GLOO_SOCKET_IFNAME", "lo")}
-        environment = processes.same_imports() | (interface if sys.platform == "linux" else {})
+        environment = processes.same_imports() | processes.gloo_on_this_host()
         for rank in range(WORLD):
             ours, theirs = Pipe()
             device = f"cuda:{self.first_gpu + rank}" if self.device == "cuda" else self.device
@@ -144,15 +141,9 @@ def _answer(work: Work, *args: object) -> object:
         return SimpleNamespace(summary=str(error), traceback=text, missing=missing)
 
 
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)
-
-
 if __name__ == "__main__":
     _rank, _descriptor, _device, _folder, *_imports = sys.argv[1:]
-    threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    processes.die_with_parent()
     try:
         for _module in _imports:
             import_module(_module)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 from unittest import mock
 
 import torch
@@ -32,19 +33,25 @@ def attention_backend(backend: str) -> Iterator[None]:
         raise Declined(f"TE declines {backend} attention for this case") from error
 
 
+def choose_again() -> None:
+    """TE keeps its last choice of backend, also when a switch has changed."""
+    _home()._attention_backends["backend_selection_requires_update"] = True
+
+
+def _home() -> Any:
+    """TE keeps its choice of backend, and ALiBi's slopes, in the module that defines the class."""
+    return import_module(import_module("transformer_engine.pytorch").DotProductAttention.__module__)
+
+
 @contextmanager
 def _only(backend: str) -> Iterator[None]:
-    te = import_module("transformer_engine.pytorch")
-    # TE keeps its choice of backend, and ALiBi's slopes, in the module that defines the class.
-    home = import_module(te.DotProductAttention.__module__)
-    choice = home._attention_backends
     off = {switch: "0" for name, switch in _SWITCHES.items() if backend not in (name, "default")}
-    choice["backend_selection_requires_update"] = True
+    choose_again()
     try:
-        with mock.patch.dict(os.environ, off), mock.patch.dict(home._alibi_cache):
+        with mock.patch.dict(os.environ, off), mock.patch.dict(_home()._alibi_cache):
             yield
     finally:
-        choice["backend_selection_requires_update"] = True
+        choose_again()
 
 
 def _should_work(backend: str) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.targets.base import Work
+from te_conformance.targets.te.attention import choose_again
 
 # Fused attention may add in any order, and its choice of kernel depends on the call. The Python
 # scale update keeps another history, so only the rows that ask for it get it.
@@ -37,12 +38,12 @@ def repeatable(switches: Mapping[str, str]) -> Iterator[None]:
         mock.patch.dict(os.environ, REPEATABLE | dict(switches)),
         torch.compiler.set_stance("force_eager"),
     ):
-        attention._attention_backends["backend_selection_requires_update"] = True
+        choose_again()
         try:
             with mock.patch.dict(attention._alibi_cache):
                 yield
         finally:
-            attention._attention_backends["backend_selection_requires_update"] = True
+            choose_again()
 
 
 def forget_recompute() -> None:
@@ -57,6 +58,11 @@ def forget_process_groups() -> None:
     distributed = import_module("transformer_engine.pytorch.distributed")
     distributed.get_distributed_world_size.cache_clear()
     distributed.get_distributed_rank.cache_clear()
+
+
+def capture_was_cut_short() -> bool:
+    """`make_graphed_callables` then leaves the modules' class wrapped in its autocast."""
+    return import_module("transformer_engine.pytorch.graph").is_graph_capturing()
 
 
 def overwrite_bytes(parameter: Any, values: Tensor) -> None:

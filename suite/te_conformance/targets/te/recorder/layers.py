@@ -1,32 +1,19 @@
-"""Logs the calls of TE's modules, inside a captured job.
-
-It imports nothing of this package, which the job's Python may lack. It reads no tensor's values.
-"""
+"""Describes a call of one of TE's modules as a layer that `--model` can check."""
 
 import dataclasses
 import enum
 import functools
 import inspect
-import json
 import math
-import os
-import sys
-import uuid
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-# A job without an optimizer has no steps.
-MOST_CALLS = 200_000
-_TE = "transformer_engine.pytorch"
 _GEMMS = ("Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear")
 _NORMS = ("LayerNorm", "RMSNorm")
-_OPS = ("Sequential", "Linear", "BasicLinear")
 _DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _RECIPES = {
     "DelayedScaling": "delayed",
@@ -44,138 +31,67 @@ _IGNORED |= {"m_splits", "key_layer", "value_layer"}
 Options = dict[str, Any]
 
 
-class Recorder:
-    def __init__(self) -> None:
-        setting = json.loads(os.environ.get("TE_CONFORMANCE_CAPTURE", "null"))
-        if not setting:
-            return
-        self.folder: str = setting["folder"]
-        self.steps_left: int = setting["steps"]
-        self.calls_left = MOST_CALLS
-        self.te: Any = None
-        self.logs: dict[int, int] = {}
-        self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+@dataclasses.dataclass(frozen=True)
+class Call:
+    name: str
+    """Of TE's class, such as `ops.Linear`."""
+    module: Any
+    x: Any
+    arguments: Options
+    """Those that were given, after the first."""
+    recipe: str | None
+    options: Options
+    """Of the recipe and the constructor, where they are not the default."""
+    unusual: Options
+    """The same of `arguments`."""
+    uses: Options
+    recomputed: bool
+
+
+class Layers:
+    def __init__(self, te: Any, names: weakref.WeakKeyDictionary[nn.Module, str]) -> None:
+        self.te, self.names = te, names
+        self.state = te.module.base.FP8GlobalStateManager
         self.called: set[int] = set()
+        """The modules that have run in this step."""
         self.checkpoints: list[bool] = []
         """For each open checkpoint, whether it was opened under a recipe."""
-        # TE is imported by the time that one of its modules is built.
-        nn.modules.module.register_module_parameter_registration_hook(self.on_registration)
-        nn.modules.module.register_module_module_registration_hook(self.on_registration)
-        register_optimizer_step_post_hook(self.on_step)
 
-    def on_registration(self, owner: nn.Module, name: str, part: object) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if self.te is None and hasattr(sys.modules.get(_TE), "ops"):
-            self.te = sys.modules[_TE]
-            self.guarded(self.install)
-        if type(part).__hash__ is object.__hash__ and isinstance(part, nn.Module):
-            self.names.setdefault(part, name)
-
-    def on_step(self, *_: object) -> None:
-        """Several optimizers in a row make one step."""
-        if not torch.compiler.is_compiling() and self.called:
-            self.called.clear()
-            self.steps_left -= 1
-            self.guarded(self.write, {"step": True})
-
-    def install(self) -> None:
-        self.state = sys.modules[f"{_TE}.module.base"].FP8GlobalStateManager
-        kinds = {n: k for n, k in vars(self.te).items() if inspect.isclass(k)}
-        kinds |= {f"ops.{name}": getattr(self.te.ops, name) for name in _OPS}
-        for name, kind in kinds.items():
-            if issubclass(kind, nn.Module):
-                kind.forward = self.watched(name, kind, kind.forward)
-
-        region = self.te.distributed.activation_recompute_forward
-        enter, leave = region.__enter__, region.__exit__
-
-        def entered(this: object) -> object:
-            self.checkpoints.append(self.state.is_fp8_enabled())
-            return enter(this)
-
-        def left(this: object, *error: object) -> object:
-            del self.checkpoints[-1:]
-            return leave(this, *error)
-
-        region.__enter__, region.__exit__ = entered, left
-
-    def watched(self, name: str, kind: type, forward: Callable[..., Any]) -> Callable[..., Any]:
-        signature = inspect.signature(forward)
-
-        def traced() -> None:
-            self.guarded(self.write, {"missed": f"calls of {name} inside torch.compile"})
-
-        torch.compiler.assume_constant_result(traced)  # It runs while tracing, and breaks no graph.
-
-        @functools.wraps(forward, updated=())
-        def watching(module: nn.Module, *args: object, **kwargs: object) -> object:
-            if torch.compiler.is_compiling():
-                traced()
-                return forward(module, *args, **kwargs)
-            try:
-                result = forward(module, *args, **kwargs)
-            except Exception as error:
-                if not self.logs:
-                    self.guarded(self.write, {"raised": f"{name} raised {type(error).__name__}"})
-                raise
-            if self.steps_left > 0 and self.calls_left > 0:
-                self.guarded(self.note, name, kind, module, signature, args, kwargs)
-            return result
-
-        return watching
-
-    def guarded(self, action: Callable[..., None], *args: object) -> None:
-        """Nothing that goes wrong here may reach the job."""
-        try:
-            action(*args)
-        except OSError as error:
-            self.calls_left = 0
-            with suppress(OSError):  # The job's log may be on the same disk.
-                print(f"te-conformance: stopped capturing: {error}", file=sys.stderr)
-        except Exception as error:
-            self.guarded(self.write, {"missed": f"calls that could not be read: {error!r}"})
-
-    def write(self, entry: Options) -> None:
-        """One unbuffered line, so that a kill loses nothing."""
-        if os.getpid() not in self.logs:
-            path = os.path.join(self.folder, f"{uuid.uuid4().hex}.log")
-            self.logs[os.getpid()] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        os.write(self.logs[os.getpid()], f"{json.dumps(entry)}\n".encode())
-
-    def note(
-        self, name: str, kind: Any, module: Any, signature: inspect.Signature, args: Any, given: Any
-    ) -> None:
-        self.calls_left -= 1
-        if not self.called:
-            self.write({"switches": {k: v for k, v in os.environ.items() if k.startswith("NVTE_")}})
-        _, *arguments = signature.bind(module, *args, **given).arguments.items()
-        x = arguments[0][1]
+    def read(self, name: str, kind: Any, signature: inspect.Signature, bound: Options) -> Call:
+        (_, module), (_, x), *rest = bound.items()
         recipe, options = self.recipe() if name not in _NORMS else (None, {})
         options |= _of_constructor(kind, module)
-        uses = _unusual({n: (v, signature.parameters[n].default) for n, v in arguments[1:]})
-        common = {"name": self.names.get(module, name), "recipe": recipe}
+        unusual = _unusual({n: (value, signature.parameters[n].default) for n, value in rest})
         recomputed = torch._C._current_graph_task_id() != -1
+        uses = self.uses(module, x, recomputed, dict(rest))
+        return Call(name, module, x, dict(rest), recipe, options, unusual, uses, recomputed)
 
-        if name in (*_GEMMS, *_NORMS):
-            uses |= self.uses(module, x, recomputed, dict(arguments))
-            sizes = _sizes(name, module, x)
-            entry = {"layer": common | sizes | {"options": options}, "uses": uses}
-            tokens = math.prod(x.shape) // sizes["in_features"] * _gathered(name, module)
-            self.write(entry | {"tokens": 0 if recomputed else tokens})
-        else:
-            tensors = [value for _, value in arguments if torch.is_tensor(value)]
-            inputs = [f"{_DTYPES.get(t.dtype, t.dtype)} {list(t.shape)}" for t in tensors]
-            call = {"module": name, "inputs": inputs, "recipe": recipe, "options": options | uses}
-            self.write({"call": call, "elements": sum(math.prod(t.shape) for t in tensors)})
-            for op in module.modules() if name.startswith("ops.") and not recomputed else ():
-                if isinstance(op, self.te.ops.BasicLinear):
-                    self.write(_as_linear(op, x, common))
+    def entries(self, call: Call) -> Iterator[Options]:
+        """The lines of the log for a call that has returned."""
+        name, module, x = call.name, call.module, call.x
+        common = {"name": self.names.get(module, name), "recipe": call.recipe}
         self.called.add(id(module))
+        if name in (*_GEMMS, *_NORMS):
+            sizes = _sizes(name, module, x)
+            layer = common | sizes | {"options": call.options}
+            tokens = math.prod(x.shape) // sizes["in_features"] * _gathered(name, module)
+            tokens *= not call.recomputed
+            yield {"layer": layer, "uses": call.unusual | call.uses, "tokens": tokens}
+            return
+        tensors = [value for value in (x, *call.arguments.values()) if torch.is_tensor(value)]
+        inputs = [f"{_DTYPES.get(t.dtype, t.dtype)} {list(t.shape)}" for t in tensors]
+        other: Options = {"module": name, "inputs": inputs, "recipe": call.recipe}
+        other["options"] = call.options | call.unusual
+        yield {"call": other, "elements": sum(math.prod(t.shape) for t in tensors)}
+        for op in module.modules() if name.startswith("ops.") and not call.recomputed else ():
+            if isinstance(op, self.te.ops.BasicLinear):
+                yield _as_linear(op, x, common)
 
     def recipe(self) -> tuple[str | None, Options]:
-        if not self.state.is_fp8_enabled():
-            return None, {}
+        return self.open_recipe() if self.state.is_fp8_enabled() else (None, {})
+
+    def open_recipe(self) -> tuple[str | None, Options]:
+        """That of the enclosing autocast, also if it only calibrates."""
         recipe = self.state.get_fp8_recipe()
         names = [kind.__name__ for kind in type(recipe).__mro__]
         given = {f.name: (getattr(recipe, f.name), f.default) for f in dataclasses.fields(recipe)}
@@ -188,6 +104,8 @@ class Recorder:
         """By the grid's names."""
         if recomputed:  # Its first pass has shown the rest.
             return {} if self.checkpoints else {"torch_checkpoint": True}
+        if not torch.is_tensor(x):  # A RoPE table is made from a length.
+            x = next(module.buffers(), torch.empty(1))
         quantized, training = self.state.is_fp8_enabled(), torch.is_grad_enabled()
         around = quantized and not all(self.checkpoints)
         graphed = self.te.graph.is_graph_capturing()

@@ -1,0 +1,192 @@
+"""Whether a known issue hits a user's job, may hit it, or does not."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple
+
+from te_conformance.known_issues import words
+from te_conformance.spec import RECIPES
+from te_conformance.store.known_issues import Condition, Issue, Match, within
+from te_conformance.store.models import Layer, Model
+
+Seen = Literal["step", "modules", "architecture", "nothing"]
+"""How much of a use the model file tells."""
+_CLOSED = {"bf16", "fp8", *RECIPES}
+_IMPLIED = {
+    "checkpoint:nested": "checkpoint",
+    "checkpoint:keywords": "checkpoint",
+    "no_grad": "no_grad:first",
+    "no_grad:after_training": "no_grad",
+    "no_grad:unquantized": "unquantized_first",
+    "inference_mode": "inference_mode:first",
+    "frozen:vectors": "frozen:bias",
+    "resume:into_a_used_model": "resume",
+    "quantized_model_init:raw_update": "quantized_model_init",
+    "quantized_model_init:on_resume": "quantized_model_init",
+    "fuse_wgrad_accumulation:as_megatron": "fuse_wgrad_accumulation",
+}
+"""What the grid's uses come to, where a layer has them."""
+
+
+class Exposure(NamedTuple):
+    state: Literal["hits", "may hit"]
+    depends: list[str]
+    """Each is enough by itself to make it hit."""
+
+    def __str__(self) -> str:
+        return self.state + f" if {'; or if '.join(self.depends)}" * bool(self.depends)
+
+
+class Machine(NamedTuple):
+    """None is a version that is not known."""
+
+    te: str
+    torch: str | None = None
+    capability: str | None = None
+    cublas: str | None = None
+
+
+@dataclass(frozen=True)
+class _Use:
+    of: str
+    recipe: str
+    words: frozenset[str]
+    seen: Seen
+
+    def is_a(self, subjects: str) -> bool:
+        return any(self.of in words.GROUPS.get(name, [name]) for name in subjects.split("|"))
+
+    def has(self, pattern: str) -> bool:
+        own = {*self.words, self.recipe, *["fp8"] * (self.recipe != "bf16")}
+        return any(fnmatchcase(word, pattern) for word in own)
+
+    def may_have(self, word: str) -> bool:
+        if word in _CLOSED or (self.seen == "step" and word not in words.LATER):
+            return False
+        if self.seen == "modules":
+            return word in words.LATER or word in words.OF_THE_STEP
+        return self.seen != "architecture" or not word.startswith(words.OF_THE_ARCHITECTURE)
+
+
+class Job:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        switches = {f"{name}:{value}" for name, value in model.switches.items()}
+        self.uses = [
+            _Use(of, recipe, frozenset({*own, *switches}), seen)
+            for of, recipe, own, seen in _uses(model)
+        ]
+
+    @property
+    def gap(self) -> str | None:
+        """Why more issues are undecided than a capture would leave."""
+        if self.model.observed:
+            return None if self.model.observed.whole else "its capture could not see every call"
+        what = (
+            "a config tells only the layers" if self.model.parameters else "it holds only modules"
+        )
+        return f"{what}; `te-conformance capture` notes the whole step"
+
+    def exposure(self, issue: Issue, machine: Machine) -> Exposure | None:
+        """For a TE that has the issue."""
+        shared = _open_ranges(machine, torch=issue.torch, capability=issue.capability)
+        ways = [
+            list(dict.fromkeys([*way, *(shared or [])]))
+            for way in self._ways(issue, machine)
+            if shared is not None
+        ]
+        if [] in ways:
+            return Exposure("hits", [])
+        least = [way for way in ways if not any(set(other) < set(way) for other in ways)]
+        depends = list(dict.fromkeys(" and ".join(way) for way in least))
+        return Exposure("may hit", depends) if depends else None
+
+    def _ways(self, issue: Issue, machine: Machine) -> Iterator[list[str]]:
+        """For each use that could meet it, what is still open."""
+        conditions = issue.job or [c for match in issue.match for c in _as_conditions(match)]
+        if not issue.job and any(not match.in_grid for match in issue.match):
+            yield ["it does what the checks do that the entry names"]
+        for condition in (c for c in conditions if within(c.te, machine.te)):
+            ranges = _open_ranges(machine, capability=condition.capability, cublas=condition.cublas)
+            for use in (use for use in self.uses if use.is_a(condition.uses[0])):
+                if (
+                    ranges is not None
+                    and (left := _open_words(condition.uses[1:], use)) is not None
+                ):
+                    unseen = [f"the job calls {use.of}"] * (use.seen == "nothing")
+                    yield [*unseen, *left, *filter(None, [condition.depends]), *ranges]
+
+
+def _open_words(entries: list[str], use: _Use) -> list[str] | None:
+    """None if the use cannot meet them."""
+    left = []
+    for entry in entries:
+        alternatives, unwanted = entry.removeprefix("!").split("|"), entry.startswith("!")
+        if any(map(use.has, alternatives)):
+            if unwanted:
+                return None
+        elif not unwanted:
+            if not (possible := list(filter(use.may_have, alternatives))):
+                return None
+            left.append(_either(possible))
+    return left
+
+
+def _either(possible: list[str]) -> str:
+    if "no_grad" in possible:  # Its phrase covers this one.
+        possible = [word for word in possible if word != "inference_mode"]
+    phrases = words.LATER | words.OF_THE_STEP
+    return ", or ".join(phrases.get(word, f"it uses {word}") for word in possible)
+
+
+def _open_ranges(machine: Machine, **ranges: str | None) -> list[str] | None:
+    """None if the machine is outside one."""
+    names = {"capability": "the GPU's compute capability", "cublas": "cuBLAS", "torch": "torch"}
+    given = [(name, wanted, getattr(machine, name)) for name, wanted in ranges.items() if wanted]
+    if any(version and not within(wanted, version) for _, wanted, version in given):
+        return None
+    return [f"{names[name]} is {wanted}" for name, wanted, version in given if not version]
+
+
+def _as_conditions(match: Match) -> Iterator[Condition]:
+    """A site's entry may name only the rows of the grid that show it."""
+    if match.in_grid:
+        subjects = "|".join(match.modules).replace("ops.Sequential", "ops") or "layer|norm|ops"
+        recipes = ["|".join(match.recipes)] * bool(match.recipes)
+        yield Condition.model_validate(
+            {"uses": [subjects, *recipes, *match.options], "te": match.te}
+        )
+
+
+def _uses(model: Model) -> Iterator[tuple[str, str, Iterable[str], Seen]]:
+    observed, recipes = model.observed, {layer.recipe or "bf16" for layer in model.layers}
+    unseen = list(words.FUNCTIONS)
+    if observed:
+        yield from ((use.of, use.recipe, use.words, "step") for use in observed.uses)
+        everything = [*words.GROUPS["layer"], *words.GROUPS["ops"], "DotProductAttention"]
+        hidden = [name for name in everything + unseen if f" {name} " in str(model.not_covered)]
+        unseen = [] if observed.whole else hidden or everything + unseen
+        recipes = {"bf16", *RECIPES}
+    else:
+        seen: Seen = "architecture" if model.parameters else "modules"
+        for layer in model.layers:
+            if "te.ops" not in layer.options:
+                yield layer.module, layer.recipe or "bf16", _words_of(model, layer), seen
+        for call in model.other_calls:
+            own = [name if v is True else f"{name}:{v}" for name, v in call.options.items()]
+            of_ops = call.module == "ops.Sequential"  # The file does not say what it holds.
+            for of in words.GROUPS["ops"] if of_ops else [call.module]:
+                yield of, call.recipe or "bf16", own, "nothing" if of_ops else "architecture"
+        if model.parameters:
+            has_experts = any(layer.experts > 1 for layer in model.layers)
+            unseen = [name for name in unseen if has_experts or name not in words.OF_EXPERTS]
+            unseen += ["DotProductAttention", *["Fp8Padding"] * has_experts]
+    yield from ((of, recipe, [], "nothing") for of in unseen for recipe in sorted(recipes))
+
+
+def _words_of(model: Model, layer: Layer) -> set[str]:
+    own = {*layer.words}
+    if not model.parameters:  # Its rows are how the checks read it.
+        own = own.union(*(row.names for row in model.rows_of(layer)))
+    return own | {"trained"} | {_IMPLIED[word] for word in own if word in _IMPLIED}

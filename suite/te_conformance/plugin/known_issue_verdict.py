@@ -1,0 +1,130 @@
+"""What the verdict says of known issues: those of this TE, and those that hit the user's job."""
+
+from argparse import ArgumentTypeError
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import pytest
+
+from te_conformance.cli.known_issues import named
+from te_conformance.known_issues.jobs import Exposure, Job, Machine
+from te_conformance.plugin.known_issues import EXCUSES, LISTED
+from te_conformance.plugin.models import CASES
+from te_conformance.report.known_issues import EFFECTS
+from te_conformance.store.known_issues import SERIOUS, SILENT, Issue, shipped
+from te_conformance.store.models import Model
+from te_conformance.store.results import Check, Present
+
+MOST_NAMED = 4
+
+
+@dataclass
+class Conclusion:
+    lines: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    present: list[Present] = field(default_factory=list)
+
+    def has_counted(self, check: Check) -> bool:
+        """A site's own issues keep a line each."""
+        ours = {issue.id for issue in shipped()}
+        met = check.evidence.known_issues if check.outcome == "xfailed" else []
+        return bool(met) and met[0].id in ours
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    try:
+        for name in config.option.accept_issue if LISTED in config.stash else ():
+            named(name, config.stash[LISTED])
+    except ArgumentTypeError as error:
+        raise pytest.UsageError(f"--accept-issue: {error}") from error
+
+
+def conclude(config: pytest.Config, checks: Sequence[Check]) -> Conclusion:
+    excuses, models, found = config.stash[EXCUSES], config.stash[CASES].models, Conclusion()
+    stack = excuses.stack
+    if stack.te is None:
+        ask = "ask `te-conformance known-issues --model=FILE --te VERSION`"
+        return Conclusion([f"known issues: not judged without TE; {ask}"] * bool(models))
+    excused = [check for check in checks if check.outcome == "xfailed"]
+    met = Counter(issue.id for check in excused for issue in check.evidence.known_issues)
+    notices = {m.id: m.notice for check in excused for m in check.evidence.known_issues}
+    issues = [i for i in excuses.issues if i.id and (stack.may_have(i) or i.id in met)]
+    exposures: dict[str, Exposure] = {}
+    for model in models:
+        own = _exposures(model, issues, config)
+        found.problems += _hits(model, own, config.option.accept_issue, failing=True)
+        found.lines += _hits(model, own, config.option.accept_issue, failing=False)
+        found.lines += _undecided(model, own)
+        exposures |= {i.heading: e for i, e in own if not e.depends or i.heading not in exposures}
+
+    def is_here(issue: Issue) -> bool:
+        standing = excuses.standings.get(issue.heading)
+        return standing.present if standing else issue.id in met or stack.has(issue)
+
+    issues = sorted(filter(is_here, issues), key=lambda issue: issue.rank)
+    found.present = [
+        Present(
+            **issue.model_dump(include={"id", "title", "effect", "workaround", "link"}),
+            checks=met[issue.id or ""],
+            job=str(exposures.get(issue.heading, "")),
+        )
+        for issue in issues
+    ]
+    which = f" ({', '.join(met)})" * (0 < len(met) <= MOST_NAMED)
+    found.lines.append(
+        f"known issues: this TE has {len(issues)}, and {len(excused)} checks met {len(met)} of "
+        f"them{which}; `te-conformance known-issues` lists them"
+    )
+    found.lines += [] if models else _reached_by_trainers(issues)
+    for issue in issues:
+        standing = excuses.standings.get(issue.heading)  # An xdist worker may have run the script.
+        if why := standing.undecided if standing else notices.get(issue.id or ""):
+            found.lines.append(f"notice (1): {issue.id} goes by its range, because {why}")
+    return found
+
+
+def _exposures(
+    model: Model, issues: Sequence[Issue], config: pytest.Config
+) -> list[tuple[Issue, Exposure]]:
+    """On this machine. A hit stands only while the issue's script shows the bug."""
+    excuses, seen, job = config.stash[EXCUSES], model.observed, Job(model)
+    stack = excuses.stack
+    assert stack.te
+    machine = Machine(stack.te, stack.torch, stack.capability, seen.cublas if seen else None)
+    exposures = ((i, job.exposure(i, machine)) for i in sorted(issues, key=lambda i: i.rank))
+    return [(i, e) for i, e in exposures if e and (e.depends or excuses.standing(i).present)]
+
+
+def _hits(
+    model: Model, exposures: list[tuple[Issue, Exposure]], accepted: list[str], failing: bool
+) -> Iterator[str]:
+    for issue in (issue for issue, exposure in exposures if exposure.state == "hits"):
+        hit = f"is hit by {issue.heading} ({EFFECTS[issue.effect]})"
+        fails = issue.effect in SERIOUS and issue.id not in accepted
+        if fails and failing:
+            way_out = f"Workaround: {issue.workaround}. Or add --accept-issue={issue.id}"
+            yield f"--model: {model.name} {hit}. {way_out}"
+        elif not (fails or failing):
+            yield f"model {model.name} {hit}{', which is accepted' * (issue.id in accepted)}"
+
+
+def _undecided(model: Model, exposures: list[tuple[Issue, Exposure]]) -> Iterator[str]:
+    possible = [issue for issue, exposure in exposures if exposure.depends]
+    if possible:
+        silent = [issue.id or "" for issue in possible if issue.effect in SILENT][:MOST_NAMED]
+        among = f", among them {', '.join(silent)}" * bool(silent)
+        yield (
+            f"model {model.name}: {len(possible)} known issue(s) may hit it{among}; "
+            "`te-conformance known-issues --model=FILE` says what that depends on"
+        )
+    elif not exposures:
+        yield f"model {model.name}: no known issue hits it"
+
+
+def _reached_by_trainers(issues: Sequence[Issue]) -> Iterator[str]:
+    silent = [issue for issue in issues if issue.effect in SILENT]
+    for trainer in ("Megatron", "Accelerate"):
+        if names := [issue.id or "" for issue in silent if getattr(issue, trainer.lower())]:
+            yield f"silent bugs that {trainer}'s settings reach: {', '.join(names)}"
