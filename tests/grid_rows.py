@@ -11,6 +11,7 @@ from itertools import combinations, dropwhile, product
 
 from covertable.main import Controller
 
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.machine.capabilities import SUPPORTED, dotted
 from te_conformance.spec.grid import PRECISIONS, ROWS_FILE, Row, committed
 from te_conformance.spec.options import ATTENDING, EXTRAS, FACTORS, GEMMS, NORMS, OPS, OPTIONS
@@ -45,11 +46,11 @@ WITH_EVERY_USE = [
 USES = [o.name for factor in dropwhile("microbatches".__ne__, FACTORS) for o in FACTORS[factor]]
 ATTEMPTS = 12
 
-NEWEST = {"te": dotted(SUPPORTED["TE"][1]), "torch": None, "capability": None}
-LISTED = unsupported.Unsupported.of(unsupported.load(unsupported.SHIPPED), NEWEST["te"])
+NEWEST = dotted(SUPPORTED["TE"][1])
+LISTED = unsupported.Unsupported.of(unsupported.load(unsupported.SHIPPED), NEWEST)
 REFUSED = [entry for entry in LISTED.entries if entry.in_grid]
-ISSUES = [issue.narrowed_to(NEWEST) for issue in known_issues.load(known_issues.SHIPPED)]
-AVOIDED = REFUSED + [m for i in ISSUES if i and not i.harmless for m in i.match if not m.check]
+ISSUES = Stack(NEWEST).listed(known_issues.shipped())
+AVOIDED = REFUSED + [m for i in ISSUES if not i.harmless for m in i.match if not m.check]
 
 
 @cache

@@ -25,7 +25,12 @@ from te_conformance.store.known_issues import shipped, within
 
 ISSUES = {issue.id: issue for issue in shipped()}
 # A script that does not do as it should on one card is tried on the next that has its bug.
-CARDS = {"h100": "9.0", "b200": "10.0", "rtx5090": "12.0"}
+CARDS = [
+    ("h100", "9.0", "13.1"),
+    ("b200", "10.0", "13.1"),
+    ("b200", "10.0", "13.6"),
+    ("rtx5090", "12.0", "13.1"),
+]
 
 
 class Trial(NamedTuple):
@@ -58,7 +63,7 @@ def trials(issue, everywhere):
     ]
 
 
-def run(card, chosen):
+def run(card, cublas, chosen):
     def on(release):
         own = [trial for trial in chosen if trial.release == release]
         with tempfile.TemporaryDirectory() as scratch:
@@ -70,6 +75,7 @@ def run(card, chosen):
             environment = processes.gloo_on_this_host() | {
                 "PYTHONPATH": f"{STARTUP}:{folder_of(release)}:{ROOT}/tests:{ROOT}/suite",
                 "SIMULATED_CARD": card,
+                "SIMULATED_CUBLAS": cublas,
                 "TE_CONFORMANCE_CAPTURE": json.dumps({"folder": scratch, "steps": 9}),
                 "TMPDIR": scratch,
             }
@@ -79,7 +85,8 @@ def run(card, chosen):
                 "-mte_stand_in.captured_scripts",
                 json.dumps(jobs),
             ]
-            subprocess.run(command, env=os.environ | environment, check=True)
+            done = subprocess.run(command, env=os.environ | environment, capture_output=True)
+            assert done.returncode == 0, done.stderr.decode()
             return {t: ending(t, Path(folder)) for t, folder in zip(own, folders, strict=True)}
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -91,11 +98,13 @@ def ending(trial, folder):
     file, logs = folder / "verdict", Logs(folder, "job")
     verdict, _, said = (file.read_text() if file.exists() else "killed").partition(" ")
     logs.read_on()
-    if (model := logs.model()) is None or not model.observed.uses:
+    if (model := logs.model()) is None:
         return Ending(verdict, said, "not captured")
-    seen = model.observed
+    seen, subjects = model.observed, [job.uses[0] for job in ISSUES[trial.id].job]
     if not seen.whole:
         return Ending(verdict, said, f"missed {model.not_covered[0]}")
+    if not any(use.is_a(subject) for use in Job(model).uses for subject in subjects):
+        return Ending(verdict, said, "not captured")  # It only builds the module.
     machine = Machine(trial.release, seen.torch, seen.capability, seen.cublas)
     exposure = Job(model).exposure(ISSUES[trial.id], machine)
     return Ending(verdict, said, exposure.state if exposure else "does not hit")
@@ -138,10 +147,10 @@ def main():
     left = [i for i in named if not (i.only_on_gpu or (i.fatal and i.capability))]
     print(f"{len(named) - len(left)} of {len(named)} scripts need real kernels, and are not run")
     endings = {t: [] for issue in left for t in trials(issue, options.everywhere)}
-    for card, capability in ({"": "9.0"} | CARDS if options.no_card else CARDS).items():
+    for card, capability, cublas in [("", "9.0", "13.1")] * options.no_card + CARDS:
         unsettled = {trial.id for trial, ends in endings.items() if not is_right(trial, ends)}
         fitting = {id for id in unsettled if within(ISSUES[id].capability, capability)}
-        for trial, end in run(card, [t for t in endings if t.id in fitting]).items():
+        for trial, end in run(card, cublas, [t for t in endings if t.id in fitting]).items():
             endings[trial].append(end)
             if options.verbose:
                 print(f"{trial}, {card or 'no card'}: {end.verdict}; {end.job}; {end.said[:100]}")

@@ -1,37 +1,29 @@
-"""Writes the table in docs/known-issues.md from the shipped file."""
+"""Writes the table of open issues in docs/known-issues.md from the shipped files."""
 
 import re
 from pathlib import Path
 
-from te_conformance.report.known_issues import fixed_in, harm
-from te_conformance.store.known_issues import SHIPPED, load
+from te_conformance.known_issues.stacks import fixed_in
+from te_conformance.report.known_issues import EFFECTS
+from te_conformance.store.known_issues import shipped
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "known-issues.md"
-HEADINGS = ["id", "bug", "applies to", "fixed in", "affects", "workaround", "seen on a GPU"]
+HEADINGS = ["effect", "id", "bug"]
 
 
 def cells(issue):
-    return [
-        f"[{issue.id}]({issue.link})" if issue.link else issue.id,
-        *(
-            re.sub(r"[|*<]|\b_|_\b", r"\\\g<0>", text)
-            for text in (
-                f"{issue.title} ({harm(issue)})" if harm(issue) else issue.title,
-                ", ".join(issue.ranges),
-                fixed_in(issue.te) if issue.te else "",
-                issue.affects,
-                issue.workaround,
-            )
-        ),
-        "yes" if issue.seen_on_gpu else "no",
-    ]
+    name = f"[{issue.id}]({issue.link})" if issue.link else f"{issue.id} †"
+    return [EFFECTS[issue.effect], name, re.sub(r"[|*<]|\b_|_\b", r"\\\g<0>", issue.title)]
 
 
 def updated_page():
-    rows = [HEADINGS, ["---"] * len(HEADINGS), *map(cells, load(SHIPPED))]
+    still_open = sorted((i for i in shipped() if not fixed_in(i.te)), key=lambda i: i.rank)
+    rows = [HEADINGS, ["---"] * len(HEADINGS), *map(cells, still_open)]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    page, found = re.subn(r"(?m)^\| id \| bug \|.*\n(\|.*\n)*", lambda _: table, PAGE.read_text())
-    assert found == 1, f"{PAGE} should have one table that starts with `| id | bug |`"
+    page, found = re.subn(
+        r"(?m)^\| effect \| id \|.*\n(\|.*\n)*", lambda _: table, PAGE.read_text()
+    )
+    assert found == 1, f"{PAGE} should have one table that starts with `| effect | id |`"
     return page
 
 

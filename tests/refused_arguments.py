@@ -4,6 +4,7 @@
 """
 
 import inspect
+from contextlib import closing
 from functools import wraps
 from importlib import import_module
 from operator import attrgetter
@@ -11,6 +12,9 @@ from operator import attrgetter
 import pytest
 import torch
 
+from te_conformance.known_issues.excuses import Excuses
+from te_conformance.known_issues.running import Scripts
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.spec.grid import committed
 from te_conformance.spec.operations import Chain
 from te_conformance.spec.options import NORMS, OPS
@@ -104,19 +108,23 @@ def refuse(patch, owner, attribute, name):
     patch.setattr(STATE, "reset", lambda: (given.clear(), reset()))
 
 
+@pytest.fixture(scope="module")
+def excuses():
+    with closing(Scripts("cpu", ["te_stand_in.plugin"])) as scripts:
+        stack = Stack(VERSION, torch.__version__, "9.0", simulated=True)
+        yield Excuses(known_issues.shipped(), stack, scripts)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("breakage", [drop, refuse])
 @pytest.mark.parametrize("argument", sorted(ROWS))
-def test_a_row_with_the_argument_is_red(argument, breakage):
-    versions = {"te": VERSION, "torch": torch.__version__, "capability": "9.0"}
-    issues = (issue.narrowed_to(versions) for issue in known_issues.load(known_issues.SHIPPED))
-    issues = [issue for issue in issues if issue and not issue.in_kernels]
+def test_a_row_with_the_argument_is_red(excuses, argument, breakage):
     listed = Unsupported.of(unsupported.load(unsupported.SHIPPED), VERSION)
 
     def failure(row, path, name):
         with pytest.MonkeyPatch.context() as patch:
             breakage(patch, *owner_of(path), name)
-            found = Search(TeTarget(torch.device("cpu")), 0, issues, listed).examine(row).failure
+            found = Search(TeTarget(torch.device("cpu")), 0, excuses, listed).examine(row).failure
         return found and name in found
 
     assert any(failure(*case) for case in ROWS[argument][:5])

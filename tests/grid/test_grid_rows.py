@@ -65,7 +65,7 @@ def test_a_bad_id_names_its_cause(text, cause):
 
 def test_shipped_issues_name_modules_and_options_that_exist():
     everything = Row("", "", tuple(OPTIONS))
-    for issue in known_issues.load(known_issues.SHIPPED):
+    for issue in known_issues.shipped():
         for match in issue.match:
             globs = [glob for entry in match.options for glob in entry.lstrip("!").split("|")]
             assert all(map(everything.has, globs)), issue.id

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from te_conformance.judge.measure import Measure
+from te_conformance.known_issues.excuses import Excuses
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.report.causes import cause_of
 from te_conformance.spec.grid import Row
 from te_conformance.store.known_issues import Issue, Match
@@ -20,6 +22,10 @@ from te_conformance.workloads.grid_training import Trace
 ROW = Row.parse("Linear-current-bias:False+name:block+no_grad+resume+tied_weights")
 TARGET = SimpleNamespace(device=torch.device("cpu"), repeatable=nullcontext)
 LISTED = Unsupported((Entry(lacks=["it"]), Entry(options=["no_grad", "resume"], message="no$")))
+
+
+def excuses(*issues):
+    return Excuses(issues, Stack("2.21"), scripts=None)
 
 
 @pytest.fixture
@@ -35,7 +41,7 @@ def examine(monkeypatch):
 
         monkeypatch.setattr(grid_search, "judge_row", judge)
         monkeypatch.setattr(grid_search, "judge_repeat", lambda *args: [])
-        return grid_search.Search(TARGET, 0, list(issues), LISTED).examine(row)
+        return grid_search.Search(TARGET, 0, excuses(*issues), LISTED).examine(row)
 
     return with_faults
 
@@ -88,11 +94,12 @@ def test_kernels_that_do_not_repeat_are_a_cause_of_their_own(monkeypatch, repeat
 
     def training(target, row, seed, accumulate=True):
         error = 2**-10 * next(errors, "resume" in row.names)
-        return SimpleNamespace(run=lambda: Trace({"output": torch.ones(4) + error}))
+        trace = Trace({"output": torch.ones(4) + error})
+        return SimpleNamespace(run=lambda: trace, trace=trace)
 
     monkeypatch.setattr(grid_pairs, "Training", training)
     monkeypatch.setattr(grid_pairs, "_against_the_reference", lambda *args: [])
-    failure = grid_search.Search(TARGET, 0, [], LISTED).examine(ROW).failure
+    failure = grid_search.Search(TARGET, 0, excuses(), LISTED).examine(ROW).failure
     assert "allowed at most 0" in failure
     assert re.search(r"the two runs are 0.0009\d of their norm apart", failure)
     assert ("--row=Linear-current-resume" in failure) == repeats

@@ -6,11 +6,12 @@ import pytest
 from test_configs import CONFIGS
 
 from machines import H100, MACHINES
+from support import ROOT
 from te_conformance.capture.logs import representative
 from te_conformance.plugin.model_cases import Cases
 from te_conformance.report import models
 from te_conformance.spec.models import SizedRow
-from te_conformance.store import configs, known_issues
+from te_conformance.store import configs
 from te_conformance.store.files import BadFile
 from te_conformance.store.models import Model
 from te_conformance.store.results import Check
@@ -43,7 +44,7 @@ def test_windows_may_save_it(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("edited", "message"),
     [
-        (content({}) | {"version": 2}, "its format is version 2"),
+        (content({}) | {"version": 3}, "its format is version 3"),
         (content({"in_feature": 3}), "layers > 0 > in_feature: Extra inputs"),
         (content({"tokens": 10**15}), "tokens: Input should be less"),
         (content({"recipe": "fp8"}), "unknown recipe 'fp8'"),
@@ -87,17 +88,14 @@ def test_options_become_rows_or_are_said_to_be_unchecked():
     assert (str(sized), SizedRow.parse(str(sized))) == (f"{rows[0]}/64x96x32", sized)
 
 
-def test_only_the_issues_of_its_own_options_touch_a_job():
-    listed = known_issues.load(known_issues.SHIPPED)
-    versions = {"te": "2.21.0", "torch": "2.13.0", "capability": "9.0"}
-    issues = [issue for issue in (issue.narrowed_to(versions) for issue in listed) if issue]
-
-    def touching(**layer):
-        return [issue.id for issue in models.touching(model(layer), issues, [])]
-
-    options = {"checkpoint:around_autocast": True}
-    assert "recompute-around-autocast-freezes-scales" in touching(options=options)
-    assert touching(options=options, recipe="current") == touching() == []
+def test_a_file_of_version_1_still_loads():
+    ours = configs.load(ROOT / "tests/data/model-1.json")
+    assert (ours.version, ours.observed, ours.other_calls[0].module) == (
+        1,
+        None,
+        "DotProductAttention",
+    )
+    assert {layer.name for layer in ours.layers} == {"up", "mlp", "experts", "norm", "head"}
 
 
 def test_the_checked_share_counts_flops_and_names_the_rest():

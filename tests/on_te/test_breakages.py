@@ -4,17 +4,11 @@ They need `ci/te-on-cpu 2.21.0 tests/on_te`.
 """
 
 import json
-import os
 import re
-import shutil
-import subprocess
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-from support import ROOT, Finished, needs_newest_te
-from te_conformance.store import results
+from support import ROOT, needs_newest_te
 
 pytestmark = needs_newest_te
 
@@ -27,31 +21,6 @@ REFUSE_OFFLOAD = (
     r'        raise NotImplementedError("CPU offload is not supported with FP8")\n',
 )
 RENAME_AN_ARGUMENT = ("module/linear.py", "save_original_input", "keep_original_input")
-
-
-@pytest.fixture
-def run(tmp_path):
-    def on_edited_te(edits, *args):
-        """An edit is a file, a pattern and its replacement."""
-        copy = tmp_path / "te-conformance/te-2.21.0"
-        shutil.copytree(Path(find_spec("transformer_engine").origin).parents[1], copy)
-        for file, pattern, replacement in edits:
-            path = copy / "transformer_engine/pytorch" / file
-            edited, count = re.subn(pattern, replacement, path.read_text())
-            assert count, f"{pattern} is not in {file}"
-            path.write_text(edited)
-        done = subprocess.run(
-            [ROOT / "ci/te-on-cpu", "2.21.0", "--require=te", f"--report={tmp_path}/out", *args],
-            env=os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": ""},
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-        )
-        finished = Finished(done.returncode, done.stdout + done.stderr)
-        finished.checks = results.load(tmp_path / "out").checks
-        return finished
-
-    return on_edited_te
 
 
 def outcomes(run):

@@ -1,12 +1,13 @@
 """Known faults are shown, are strict, and hide nothing else."""
 
+import re
+
 import pytest
 
-import known_issues_table
 from support import ONE_CHECK, ROOT, run_pytest
-from te_conformance.store import known_issues
+from te_conformance.store import known_issues, results
 from te_conformance.store.files import BadFile
-from te_conformance.store.known_issues import Issue, Match
+from te_conformance.store.known_issues import Match
 
 FILE = """version = 1
 [[issue]]
@@ -50,36 +51,88 @@ def test_a_fixed_fault_is_noticed(run):
     assert (done.status, "known issue that no longer shows" in done.output) == (1, True)
 
 
-ON_DESCRIBED = """
-import dataclasses, pathlib, machines
-from te_conformance.plugin import known_issues
-te = dataclasses.replace(machines.TE, version={version!r}, simulated={simulated})
-machines.MACHINES["here"] = dataclasses.replace(machines.H100, te=te)
-machines.pretend("here")
-known_issues.SHIPPED = pathlib.Path({shipped!r})
+WITH_A_SCRIPT = """version = 3
+[[issue]]
+id = "ours"
+title = "it is wrong"
+effect = "wrong"
+script = "ours.py"
+[[issue.match]]
+check = "test_*"
+symptom = "^known|^KeyError: .known"
+"""
+CHECKS = """
+import pytest
+from te_conformance.api import Measure
+def test_passes(target, expect): expect(Measure("fine", 0, "", high=0))
+@pytest.mark.parametrize("then", ["nothing", "other", "known_error", "other_error"])
+def test_misses(target, expect, then):
+    expect(Measure("known", 1, "", high=0))
+    if then.endswith("error"):
+        raise KeyError(then)
+    expect(Measure("known", 1, "", high=0), Measure(then, then == "other", "", high=0))
 """
 
 
+@pytest.fixture
+def with_a_script(tmp_path):
+    def run(ending, *args, more=""):
+        runs = tmp_path / "runs"
+        runs.touch()
+        (tmp_path / "ours.py").write_text(
+            f"print(file=open({str(runs)!r}, 'a'), flush=True)\n{ending}"
+        )
+        (tmp_path / "known.toml").write_text(
+            WITH_A_SCRIPT.replace("[[issue.m", f"{more}\n[[issue.m")
+        )
+        (tmp_path / "test_own.py").write_text(CHECKS)
+        options = ("-pte_conformance.plugin", "--target=torch", f"--report={tmp_path}/out")
+        known = f"--known-issues={tmp_path}/known.toml"
+        done = run_pytest(tmp_path, tmp_path / "test_own.py", *options, known, *args)
+        done.checks = {check.parameters: check for check in results.load(tmp_path / "out").checks}
+        done.runs = len(runs.read_text())
+        return done
+
+    return run
+
+
+def test_a_script_runs_once_and_excuses_only_what_its_bug_explains(with_a_script):
+    done = with_a_script("raise SystemExit('BUG')")
+    assert {name: check.outcome for name, check in done.checks.items()} == {
+        "": "passed",
+        "nothing": "xfailed",
+        "other": "failed",
+        "known_error": "xfailed",
+        "other_error": "failed",
+    }
+    assert (done.status, done.runs, done.checks["other"].message[:6]) == (1, 1, "other:")
+
+
+def test_a_bug_that_its_script_finds_gone_excuses_nothing(with_a_script):
+    done = with_a_script("print('fine')", "-k", "passes or nothing")
+    assert (done.status, done.checks["nothing"].outcome) == (1, "failed")
+    assert "It is not ours, whose script finds that bug gone here" in done.output
+
+
 @pytest.mark.parametrize(
-    ("version", "simulated", "seen", "status"),
+    ("ending", "more", "why"),
     [
-        ("2.21.0", False, "false", 0),
-        ("2.21.0", False, "true", 1),
-        ("2.21.0", True, "false", 1),
-        ("2.22.0", False, "true", 0),
+        ("raise KeyError(1)", "", "its script cannot run here: it raised KeyError: 1"),
+        ("raise SystemExit(1)", "", "it exited with 1, and not with 'BUG'"),
+        ("import os; os.abort()", "", "it ended its process"),
+        ("print('fine')", "race = true", "it is a race"),
     ],
+    ids=["traceback", "no verdict", "crash", "race"],
 )
-def test_a_shipped_fault_must_show_only_where_it_was_reproduced(
-    tmp_path, version, simulated, seen, status
-):
-    shipped = tmp_path / "shipped.toml"
-    shipped.write_text(f"{FILE}seen_on_gpu = {seen}")
-    plugin = ON_DESCRIBED.format(version=version, simulated=simulated, shipped=str(shipped))
-    done = run_pytest(tmp_path, *ONE_CHECK, plugin=plugin)
-    assert done.status == status, done.output
-    assert ("notice (1): a known fault did not show here: our cuBLAS" in done.output) == (
-        not status
-    )
+def test_the_range_decides_where_no_script_can(with_a_script, ending, more, why):
+    done = with_a_script(ending, "-k", "passes or nothing", more=more)
+    assert (done.status, done.checks["nothing"].outcome) == (0, "xfailed"), done.output
+    assert re.search(f"ours goes by its range, because .*{why}", done.output), done.output
+
+
+def test_no_script_runs_without_a_failure(with_a_script):
+    done = with_a_script("raise SystemExit('BUG')", "-k", "passes")
+    assert (done.status, done.runs) == (0, 0)
 
 
 def test_a_fatal_fault_is_not_run_on_the_gpus_that_it_names(tmp_path):
@@ -111,21 +164,6 @@ def test_a_bad_file_stops_the_run(run):
 
 
 @pytest.mark.parametrize(
-    ("versions", "te", "applies"),
-    [
-        ("<2.19", "2.18.0", True),
-        ("<2.19", "2.19.0.dev0+abc", False),
-        (">=2.19", "2.19.0.dev0+abc", True),
-        (">=2.19", None, False),
-    ],
-)
-def test_version_ranges(versions, te, applies):
-    for of_issue, of_match in [(versions, None), (None, versions)]:
-        issue = Issue(id="x", title="y", te=of_issue, match=[Match(check="z", te=of_match)])
-        assert bool(issue.narrowed_to({"te": te, "torch": "2.7", "capability": None})) == applies
-
-
-@pytest.mark.parametrize(
     ("pattern", "matches"),
     [
         ("test_a", True),
@@ -148,7 +186,10 @@ def test_a_file_saved_on_windows_loads(tmp_path):
     ("text", "cause"),
     [
         (FILE.replace(">=2.7", "2.7 to 2.9"), "Invalid specifier"),
-        ("version = 3", "upgrade"),
+        ("version = 4", "upgrade"),
+        (WITH_A_SCRIPT, "there is no script .*ours.py"),
+        (WITH_A_SCRIPT.replace('"wrong"', '"bad"'), "effect: Input should be 'wrong'"),
+        (WITH_A_SCRIPT.partition("[[issue.match")[0], "at least one `match` or `job`"),
         (VERSION_2.replace('id = "ours"', ""), "issue > 0 > id: Field required"),
         (VERSION_2.replace("ours", "Our Bug"), "id: String should match"),
         (VERSION_2 + VERSION_2.partition("\n")[2], "'ours' appears twice"),
@@ -195,29 +236,24 @@ def test_rows_of_the_grid(fields, culprits):
     assert Match(**fields).culprits("Linear", "delayed", options) == culprits
 
 
-def test_a_check_can_name_its_own_known_issue(tmp_path):
-    rows = '[[issue]]\nid = "row"\ntitle = "its own"\n'
-    rows += 'match = [{modules = ["Linear"]}, {modules = ["RMSNorm"], te = "<2"}]'
-    (tmp_path / "known.toml").write_text(VERSION_2 + rows)
-    (tmp_path / "test_own.py").write_text("""
-import pytest
-def test_plain(target, known_issues):
-    assert [match.modules for match in known_issues[1].match] == [["Linear"]]
-    pytest.xfail(known_issues[1].summary)
-def test_marked(target, known_issues): pytest.xfail(known_issues[1].summary)
-def test_marked_and_failing(target): raise KeyError("b")
-""")
-    args = ("-pte_conformance.plugin", "--target=torch", f"--known-issues={tmp_path}/known.toml")
-    output = run_pytest(tmp_path, tmp_path / "test_own.py", *args).output
-    assert "known fault (2): row: its own\n" in output
-    assert "known fault (1): ours: it is wrong\n" in output
+def test_a_file_of_version_2_keeps_its_meaning():
+    issues = {i.id: i for i in known_issues.load(ROOT / "tests/data/known-issues-2.toml")}
+    assert (len(issues), any(issue.script for issue in issues.values())) == (129, False)
+    assert issues["recompute-updates-scales-repeatedly"].harmless
+    assert issues["router-misranks-negative-scores"].only_on_gpu
+    assert issues["calibration-records-no-amax"].match[0].shows_in("0.0 should be 3")
 
 
-def test_shipped_issues_say_who_is_affected_and_what_to_do():
-    issues = known_issues.load(known_issues.SHIPPED)
-    assert [issue.id for issue in issues if not (issue.affects and issue.workaround)] == []
-
-
-def test_the_manuals_table_is_up_to_date():
-    page = known_issues_table.PAGE.read_text()
-    assert page == known_issues_table.updated_page(), "run ci/known-issues-table"
+@pytest.mark.parametrize(
+    ("failure", "shows"),
+    [
+        ("step 0, output: got 9\n  where: the two runs are 0.01 of their norm apart", False),
+        ("step 1, output: got 9\n  where: the two runs are 0.01 of their norm apart", True),
+        ("step 1, output: got 9\n  where: the two runs are 1 of their norm apart", False),
+        ("step 2, grad(weight), distance from the plain run: got 0.5, allowed", True),
+        ("step 2, grad(weight), distance from the plain run: got nan, allowed", False),
+        ("0.input scale after step 0: got 1\n  where: the two runs are 1 of their", True),
+    ],
+)
+def test_a_bug_explains_a_difference_only_up_to_its_size(failure, shows):
+    assert Match(symptom="step", most_apart=[0, 0.8, 0.8]).shows_in(failure) == shows

@@ -1,6 +1,7 @@
 """`te-conformance compare` as a nightly job uses it, on made-up reports."""
 
 import json
+import re
 import tracemalloc
 from datetime import timedelta
 from pathlib import Path
@@ -15,7 +16,7 @@ from te_conformance.report import history
 from te_conformance.report.changes import Changes
 from te_conformance.report.nights import Night
 from te_conformance.store import results
-from te_conformance.store.results import Evidence
+from te_conformance.store.results import Evidence, Met
 
 UPGRADED = {"stack": STACK | {"TE": "2.1"}}
 ONE, MANY = [check("test_a")], [check("test_b", parameters=str(i)) for i in range(200)]
@@ -229,9 +230,35 @@ def test_known_faults_gained_and_lost(job):
             ("notice", "under", "night-2", False),
         ]
     output = job.compare()[1]
-    assert "Known faults lost:\n  old: it is wrong" in output
-    assert "gained in night-2; its checks before: 2 passed, 1 xfailed" in output
+    assert "Fixed known issues:\n  old: it is wrong" in output
+    assert "new in night-2; its checks before: 2 passed, 1 xfailed" in output
     assert job.compare("--accept=new@night-2")[0] == 0
+
+
+def shipped(name, *ids):
+    evidence = Evidence(known_issues=[Met(id=id) for id in ids])
+    return check(name, "xfailed", message=f"{ids[0]}: it is wrong", evidence=evidence)
+
+
+def test_an_issue_is_fixed_only_if_its_release_fixes_it(job):
+    still_there, fixed = "delayed-wgrad-ignores-frozen-bias", "graphed-gradient-aliases-buffer"
+    job.night([shipped("a", still_there), shipped("b", still_there, fixed)], stack={"TE": "2.12.0"})
+    found = job.night([check("a"), check("b")], stack={"TE": "2.21.0"}).changes().findings
+    assert [(f.kind, f.subject) for f in found if f.kind != "outcome"] == [
+        ("notice", still_there),
+        ("fault lost", fixed),
+    ]
+    assert "not known to be fixed" in found[0].text
+
+
+def test_a_crash_that_becomes_a_silently_wrong_result_is_a_regression(job):
+    crash, silent = (f"recompute-around-autocast-{end}" for end in ("raises", "freezes-scales"))
+    job.night([*ONE, shipped("b", crash)], stack={"TE": "2.12.0"})
+    job.night([*ONE, shipped("b", silent)], stack={"TE": "2.21.0"})
+    status, output = job.compare()
+    assert (status, "[crash]: fixed in night-2" in output) == (1, True)
+    assert re.search(rf"Regressions:\n  {silent}.*\[silently wrong\]: new in night-2", output)
+    assert job.compare(f"--accept={silent}@night-2")[0] == 0
 
 
 def test_a_fault_whose_checks_did_not_run_is_neither_gained_nor_lost(job):

@@ -8,12 +8,10 @@ import pytest
 
 from support import ROOT, command, python, run_pytest
 from te_conformance.cli import main
-from te_conformance.repro.examples import shows_in
 from te_conformance.repro.scripts import TEMPLATES, Case, NoScript, script
 from te_conformance.repro.sources import Quoter, pruned
 from te_conformance.spec.grid import Row
 from te_conformance.store import results
-from te_conformance.store.known_issues import SHIPPED, load
 
 ONE_PERCENT_OFF = """
 import torch
@@ -82,13 +80,11 @@ def test_each_template_is_named_after_a_check():
     assert {path.stem for path in (TEMPLATES / "checks").iterdir()} - checks == set()
 
 
-def test_each_known_issue_has_an_example_that_it_matches():
-    for issue in load(SHIPPED):
-        assert any(shows_in(match, issue.example) for match in issue.match), issue.id
-
-
-def test_a_known_issues_script_needs_no_te(tmp_path):
-    run = command(tmp_path, "known-issues", "--repro", "fused-adam-step-of-empty-group")
+def test_a_sites_issue_gets_a_script_from_its_example(tmp_path):
+    example = "test_any_ranks_groups_resume_an_optimizer[te-fp32]"
+    entry = f'id = "ours"\ntitle = "x"\nexample = "{example}"\nmatch = [{{check = "{example}"}}]'
+    (tmp_path / "site.toml").write_text(f"version = 2\n[[issue]]\n{entry}")
+    run = command(tmp_path, "known-issues", "--known-issues=site.toml", "--repro", "ours")
     assert (run.status, imported(run.printed)) == (0, {"torch", "transformer_engine"})
     assert "FusedAdam" in run.printed
 

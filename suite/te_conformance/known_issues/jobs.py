@@ -14,19 +14,17 @@ Seen = Literal["step", "modules", "architecture", "nothing"]
 """How much of a use the model file tells."""
 _CLOSED = {"bf16", "fp8", *RECIPES}
 _IMPLIED = {
-    "checkpoint:nested": "checkpoint",
-    "checkpoint:keywords": "checkpoint",
-    "no_grad": "no_grad:first",
-    "no_grad:after_training": "no_grad",
-    "no_grad:unquantized": "unquantized_first",
-    "inference_mode": "inference_mode:first",
-    "frozen:vectors": "frozen:bias",
-    "resume:into_a_used_model": "resume",
-    "quantized_model_init:raw_update": "quantized_model_init",
-    "quantized_model_init:on_resume": "quantized_model_init",
-    "fuse_wgrad_accumulation:as_megatron": "fuse_wgrad_accumulation",
+    "checkpoint": ("checkpoint:nested", "checkpoint:keywords"),
+    "no_grad": ("no_grad:after_training",),
+    "cached_in_evaluation": ("no_grad", "inference_mode"),
+    "unquantized_first": ("no_grad:unquantized",),
+    "inference_mode:first": ("inference_mode",),
+    "frozen:bias": ("frozen:vectors",),
+    "resume": ("resume:into_a_used_model",),
+    "quantized_model_init": ("quantized_model_init:raw_update", "quantized_model_init:on_resume"),
+    "fuse_wgrad_accumulation": ("fuse_wgrad_accumulation:as_megatron",),
 }
-"""What the grid's uses come to, where a layer has them."""
+"""For each word, the grid's uses that amount to it."""
 
 
 class Exposure(NamedTuple):
@@ -189,4 +187,4 @@ def _words_of(model: Model, layer: Layer) -> set[str]:
     own = {*layer.words}
     if not model.parameters:  # Its rows are how the checks read it.
         own = own.union(*(row.names for row in model.rows_of(layer)))
-    return own | {"trained"} | {_IMPLIED[word] for word in own if word in _IMPLIED}
+    return own | {"trained"} | {word for word, uses in _IMPLIED.items() if own & {*uses}}

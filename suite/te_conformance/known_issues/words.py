@@ -34,7 +34,7 @@ LATER = {
 
 OF_THE_STEP = {
     "trained": "it is trained",
-    "no_grad:first": "it is evaluated in FP8 before the first step",
+    "cached_in_evaluation": "it first caches its weight in an evaluation",
     "inference_mode:first": "it is evaluated under torch.inference_mode() before the first step",
     "unquantized_first": "its first pass is outside FP8",
     "called_twice": "one autocast region calls it twice",
@@ -45,6 +45,8 @@ OF_THE_STEP = {
     "checkpoint:of_ops_alone": "te.checkpoint gets a module that holds only te.ops",
     "frozen:bias": "its bias is frozen",
     "trained_vectors": "it trains a bias or a norm",
+    "kept_gradients": "its gradients are set to zeros, and never to None",
+    "saved_tensor_hooks": "it runs under saved-tensor hooks",
     "main_grad": "the trainer moves every gradient to main_grad",
     "main_grad:wider": "main_grad has another dtype than the activations",
     "FusedAdam": "FusedAdam updates its quantized parameters directly",

@@ -40,6 +40,8 @@ class Use:
     words: set[str] = field(default_factory=set)
     last_pass: set[str] = field(default_factory=set)
     region: int = -1
+    fresh_gradients: bool = False
+    """Whether some backward pass has started from None."""
     margins: set[object] = field(default_factory=set)
     number: int = field(default_factory=lambda: next(_NUMBERS))
     written: object = None
@@ -77,7 +79,10 @@ class Uses:
         if layers.state.is_fp8_calibration():
             recipe, words = layers.open_recipe()[0], words | {"calibrating"}
         words |= words_of(options).union(*self.checkpoints) | _of_input(call.x)
-        words |= true({"checkpoint:nested": len(self.checkpoints) > 1})
+        hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+        words |= true(
+            {"checkpoint:nested": self.checkpoints[1:], "saved_tensor_hooks": hooks(True)}
+        )
         parts = {module: (call.name, _of_attention(call))}
         if call.name.startswith("ops."):
             parts = dict(_linear_ops(module))
@@ -112,6 +117,7 @@ class Uses:
         attends = use.of == "DotProductAttention"  # Its caches do not depend on FP8.
         mode = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
         first = not evaluating and "trained" not in use.words
+        caches, has_cached = ("is_first_microbatch" in some for some in (words, use.words))
         repeated = use.region == self.regions and "make_graphed_callables" not in words
         changed = bool(recipe and quantized) and recipe != quantized[-1]
         use.margins |= {options.get("margin", 0)} if recipe == "delayed" else set()
@@ -119,7 +125,7 @@ class Uses:
             {
                 "trained": not evaluating,
                 mode: evaluating and (recipe or attends),
-                "no_grad:first": first and use.words & {"no_grad", "inference_mode"},
+                "cached_in_evaluation": evaluating and recipe and caches and not has_cached,
                 "inference_mode:first": first and "inference_mode" in use.words,
                 "no_grad:unquantized": not recipe,
                 "unquantized_first": not recipe and not quantized,
@@ -160,8 +166,8 @@ class Uses:
 
     def on_parameter(self, owner: nn.Module, parameter: nn.Parameter) -> None:
         self.owners.setdefault(parameter, weakref.WeakSet()).add(owner)
-        if parameter.is_meta and "transformer_engine" in str(type(owner).__mro__):
-            self.add(self.of(owner), ["device:meta"])
+        if any(kind.__module__.startswith("transformer_engine.") for kind in type(owner).__mro__):
+            self.add(self.of(owner), true({"device:meta": parameter.is_meta}))
 
     def on_checkpoint(self, function: object, *args: object, **kwargs: object) -> After:
         positional, named = (
@@ -215,7 +221,7 @@ class Uses:
 
     def on_step(self, fused_adam_updates: set[int]) -> None:
         for module, use in list(self.modules.items()):
-            trained = [p for p in module.parameters() if p.requires_grad and p.numel()]
+            trained = [p for p in module.parameters() if _is_trained(p)]
             moved = (
                 hasattr(p, "main_grad") and (p.grad is None or p.grad is p.main_grad)
                 for p in trained
@@ -233,8 +239,12 @@ class Uses:
     def on_backward(self) -> None:
         """Replays of graphs call no module, so only this shows their microbatches."""
         self.backward_passes += 1
-        for use in list(self.modules.values()) if self.backward_passes == 2 else ():
-            self.add(use, true({"microbatches": "make_graphed_callables" in use.words}))
+        for module, use in list(self.modules.items()):
+            if "make_graphed_callables" in use.words:
+                kept = all(p.grad is not None for p in module.parameters() if _is_trained(p))
+                use.fresh_gradients |= not kept
+                words = {"microbatches": self.backward_passes > 1}
+                self.add(use, true({**words, "kept_gradients": not use.fresh_gradients}))
 
 
 def is_evaluating(module: nn.Module) -> bool:
@@ -242,6 +252,10 @@ def is_evaluating(module: nn.Module) -> bool:
     if torch.is_inference_mode_enabled():
         return True
     return not torch.is_grad_enabled() and (torch._C._is_fwd_grad_enabled() or not module.training)
+
+
+def _is_trained(parameter: nn.Parameter) -> bool:
+    return parameter.requires_grad and parameter.numel() > 0
 
 
 def _kind(module: object) -> str:
