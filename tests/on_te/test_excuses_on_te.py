@@ -76,10 +76,11 @@ def raises(y):
 
 
 FAULTS = {
-    "error": raises,
-    "doubled output": lambda y: y + y.detach(),
-    "zero gradients": lambda y: y.detach() + 0 * y,
+    "error": ("parts", raises, ""),
+    "doubled output": ("joined", lambda y: y + y.detach(), "output"),
+    "zero gradients": ("joined", lambda y: y.detach() + 0 * y, "grad("),
 }
+"""Each changes what a method of the blocks returns, and shows in one kind of result."""
 STACK = Stack("2.21.0", torch.__version__, "9.0", simulated=True)
 OPEN = {
     issue.id: Row.parse(issue.example)
@@ -99,20 +100,25 @@ def excuses():
 @pytest.mark.parametrize("name", OPEN)
 def test_an_unrelated_fault_in_an_excused_row_is_red(excuses, monkeypatch, name):
     """The fault is in that row alone, so the rows that are run in its place do not show it."""
-    row, joined, reached, hidden = OPEN[name], Block.joined, [], []
+    row, hidden = OPEN[name], []
 
     def examined():
         target = TeTarget(torch.device(excuses.scripts.device))
         return Search(target, 0, excuses, Unsupported()).examine(row)
 
-    assert examined().failure is None
-    for kind, fault in FAULTS.items():
+    clean = examined()
+    judged = " ".join(m.subject for m in clean.measures if m.subject.startswith("step"))
+    assert clean.failure is None
+    for kind, (method, fault, result) in FAULTS.items():
+        original = getattr(Block, method)
 
-        def planted(block, outputs, kind=kind, fault=fault):
-            y = joined(block, outputs)
-            reached.extend([kind] * (block.row == row))
-            return fault(y) if block.row == row else y
+        def planted(block, *args, original=original, fault=fault):
+            y = original(block, *args)
+            is_the_reference = getattr(y, "dtype", None) == torch.float64
+            return fault(y) if block.row == row and not is_the_reference else y
 
-        monkeypatch.setattr(Block, "joined", planted)
-        hidden += [kind] * (examined().failure is None and kind in reached)
+        with monkeypatch.context() as patch:
+            patch.setattr(Block, method, planted)
+            # A row that raises before it has a result cannot show that this is wrong.
+            hidden += [kind] * (result in judged and examined().failure is None)
     assert hidden == []

@@ -43,6 +43,7 @@ _group.all_gather_single_coalesced = partialmethod(
 torch.UntypedStorage.clone = memory.cloned(torch.UntypedStorage.clone)
 torch.serialization.register_package(0, memory.saved_location, memory.restored)
 nvml.install(pytest.MonkeyPatch(), CARD)
+os.environ["ACCELERATE_TORCH_DEVICE"] = "cuda"  # It asks torch.accelerator, which sees none.
 if CARD.mig:
     os.environ["CUDA_VISIBLE_DEVICES"] = nvml.SLICE
 sizes.shrink_constants()

@@ -90,7 +90,7 @@ def found_by(text: str, issues: Sequence[Issue]) -> list[Issue]:
         about = [issue.heading, issue.affects, issue.megatron, issue.accelerate, *issue.errors]
         return all(word in _plain(" ".join(about)) for word in text.split())
 
-    return by_error + [issue for issue in issues if has_the_words(issue) and issue not in by_error]
+    return by_error or list(filter(has_the_words, issues))
 
 
 def _change(before: bool, after: bool) -> Change:

@@ -81,10 +81,7 @@ class Job:
         """Why more issues are undecided than a capture would leave."""
         if self.model.observed:
             return None if self.model.observed.whole else "its capture could not see every call"
-        what = (
-            "a config tells only the layers" if self.model.parameters else "it holds only modules"
-        )
-        return f"{what}; `te-conformance capture` notes the whole step"
+        return "its file tells only of modules; `te-conformance capture` notes the whole step"
 
     def exposure(self, issue: Issue, machine: Machine) -> Exposure | None:
         """For a TE that has the issue."""
@@ -97,7 +94,7 @@ class Job:
         if [] in ways:
             return Exposure("hits", [])
         least = [way for way in ways if not any(set(other) < set(way) for other in ways)]
-        depends = list(dict.fromkeys(" and ".join(way) for way in least))
+        depends = list(dict.fromkeys(", and ".join(way) for way in least))
         return Exposure("may hit", depends) if depends else None
 
     def _ways(self, issue: Issue, machine: Machine) -> Iterator[list[str]]:
@@ -135,7 +132,7 @@ def _either(possible: list[str]) -> str:
     if "no_grad" in possible:  # Its phrase covers this one.
         possible = [word for word in possible if word != "inference_mode"]
     phrases = words.LATER | words.OF_THE_STEP
-    return ", or ".join(phrases.get(word, f"it uses {word}") for word in possible)
+    return " or ".join(phrases.get(word, f"it uses {word}") for word in possible)
 
 
 def _open_ranges(machine: Machine, **ranges: str | None) -> list[str] | None:

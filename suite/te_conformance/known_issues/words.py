@@ -48,7 +48,7 @@ OF_THE_STEP = {
     "kept_gradients": "its gradients are set to zeros, and never to None",
     "saved_tensor_hooks": "it runs under saved-tensor hooks",
     "main_grad": "the trainer moves every gradient to main_grad",
-    "main_grad:wider": "main_grad has another dtype than the activations",
+    "main_grad:narrow": "main_grad has the activations' dtype",
     "FusedAdam": "FusedAdam updates its quantized parameters directly",
     "quantized_model_init:raw_update": "the trainer replaces its parameters' FP8 bytes",
     "cast_master_weights_to_fp8": "the trainer calls cast_master_weights_to_fp8",

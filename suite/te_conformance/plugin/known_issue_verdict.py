@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from te_conformance.cli.known_issues import named
+from te_conformance.known_issues.excuses import Excuses
 from te_conformance.known_issues.jobs import Exposure, Job, Machine
 from te_conformance.plugin.known_issues import EXCUSES, LISTED
 from te_conformance.plugin.models import CASES
@@ -43,57 +44,57 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def conclude(config: pytest.Config, checks: Sequence[Check]) -> Conclusion:
     excuses, models, found = config.stash[EXCUSES], config.stash[CASES].models, Conclusion()
-    stack = excuses.stack
-    if stack.te is None:
-        ask = "ask `te-conformance known-issues --model=FILE --te VERSION`"
-        return Conclusion([f"known issues: not judged without TE; {ask}"] * bool(models))
+    stack, accepted = excuses.stack, config.option.accept_issue
     excused = [check for check in checks if check.outcome == "xfailed"]
-    met = Counter(issue.id for check in excused for issue in check.evidence.known_issues)
-    notices = {m.id: m.notice for check in excused for m in check.evidence.known_issues}
-    issues = [i for i in excuses.issues if i.id and (stack.may_have(i) or i.id in met)]
+    met = [issue for check in excused for issue in check.evidence.known_issues]
+    counts = Counter(issue.id for issue in met)
+    issues = [i for i in excuses.issues if i.id and (stack.may_have(i) or i.id in counts)]
+    issues.sort(key=lambda issue: issue.rank)
+
     exposures: dict[str, Exposure] = {}
     for model in models:
-        own = _exposures(model, issues, config)
-        found.problems += _hits(model, own, config.option.accept_issue, failing=True)
-        found.lines += _hits(model, own, config.option.accept_issue, failing=False)
-        found.lines += _undecided(model, own)
+        if stack.te is None:
+            ask = "`te-conformance known-issues --model=FILE --te VERSION` needs none"
+            found.lines.append(f"model {model.name}: known issues are not judged without TE; {ask}")
+            continue
+        own = _exposures(model, issues, excuses)
+        found.problems += _hits(model, own, accepted, failing=True)
+        found.lines += [*_hits(model, own, accepted, failing=False), *_undecided(model, own)]
         exposures |= {i.heading: e for i, e in own if not e.depends or i.heading not in exposures}
 
     def is_here(issue: Issue) -> bool:
-        standing = excuses.standings.get(issue.heading)
-        return standing.present if standing else issue.id in met or stack.has(issue)
+        standing = excuses.standings.get(issue.heading)  # An xdist worker may have run the script.
+        return standing.present if standing else issue.id in counts or stack.has(issue)
 
-    issues = sorted(filter(is_here, issues), key=lambda issue: issue.rank)
+    issues = list(filter(is_here, issues))
     found.present = [
         Present(
             **issue.model_dump(include={"id", "title", "effect", "workaround", "link"}),
-            checks=met[issue.id or ""],
+            checks=counts[issue.id or ""],
             job=str(exposures.get(issue.heading, "")),
         )
         for issue in issues
     ]
-    which = f" ({', '.join(met)})" * (0 < len(met) <= MOST_NAMED)
-    found.lines.append(
-        f"known issues: this TE has {len(issues)}, and {len(excused)} checks met {len(met)} of "
-        f"them{which}; `te-conformance known-issues` lists them"
-    )
-    found.lines += [] if models else _reached_by_trainers(issues)
-    for issue in issues:
-        standing = excuses.standings.get(issue.heading)  # An xdist worker may have run the script.
-        if why := standing.undecided if standing else notices.get(issue.id or ""):
-            found.lines.append(f"notice (1): {issue.id} goes by its range, because {why}")
+    if stack.te:
+        which = f" ({', '.join(counts)})" * (0 < len(counts) <= MOST_NAMED)
+        found.lines.append(
+            f"known issues: this TE has {len(issues)}, and {len(excused)} check(s) met "
+            f"{len(counts)} of them{which}; `te-conformance known-issues` lists them"
+        )
+        found.lines += [] if models else _reached_by_trainers(issues)
+    asked = (i for i in issues if i.heading in exposures and i.heading in excuses.standings)
+    notices = {issue.id: excuses.standings[issue.heading].undecided for issue in asked}
+    for name, why in (notices | {issue.id: issue.notice for issue in met}).items():
+        found.lines += [f"notice (1): {name} goes by its range, because {why}"] * bool(why)
     return found
 
 
-def _exposures(
-    model: Model, issues: Sequence[Issue], config: pytest.Config
-) -> list[tuple[Issue, Exposure]]:
+def _exposures(model: Model, issues: list[Issue], excuses: Excuses) -> list[tuple[Issue, Exposure]]:
     """On this machine. A hit stands only while the issue's script shows the bug."""
-    excuses, seen, job = config.stash[EXCUSES], model.observed, Job(model)
-    stack = excuses.stack
+    stack, seen, job = excuses.stack, model.observed, Job(model)
     assert stack.te
     machine = Machine(stack.te, stack.torch, stack.capability, seen.cublas if seen else None)
-    exposures = ((i, job.exposure(i, machine)) for i in sorted(issues, key=lambda i: i.rank))
+    exposures = ((i, job.exposure(i, machine)) for i in issues)
     return [(i, e) for i, e in exposures if e and (e.depends or excuses.standing(i).present)]
 
 

@@ -49,6 +49,7 @@ class Search:
     ) -> None:
         self.target, self.seed, self.excuses, self.unsupported = target, seed, excuses, unsupported
         self.trials: dict[Row, Trial] = {}
+        self.repeats: dict[Row, list[Measure]] = {}
         self.matches: dict[Row, list[tuple[Issue, Match, list[str]]]] = {}
         self.smallest: list[Row] = []
         """Of earlier failures and refusals, which later rows are likely to repeat."""
@@ -89,13 +90,15 @@ class Search:
         else:
             smallest = self._shrunk(row, lambda other: bool(self._unexplained(other)))
             alone = f"The fewest options that still fail: --row={smallest}"
-            failures = self._unexplained(smallest)
-            resembled = [issue for f in failures for issue, _ in self._resembled(smallest, f)]
-            findings.failure = _listed(failures, *self.excuses.remarks(resembled), alone)
+            resembled = (i for f in self._unexplained(row) for i, _ in self._resembled(row, f))
+            remarks = self.excuses.remarks(resembled)
+            findings.failure = _listed(self._unexplained(smallest), *remarks, alone)
 
     def _unrepeated(self, row: Row) -> list[Measure]:
         """No option is to blame for a difference that the plain run shows by itself."""
-        return [m for m in judge_repeat(self.target, row.plain, self.seed) if not m.passed]
+        if row.plain not in self.repeats:
+            self.repeats[row.plain] = judge_repeat(self.target, row.plain, self.seed)
+        return [measure for measure in self.repeats[row.plain] if not measure.passed]
 
     def _shrunk(self, row: Row, still_fails: Callable[[Row], bool]) -> Row:
         def fails(other: Row) -> bool:

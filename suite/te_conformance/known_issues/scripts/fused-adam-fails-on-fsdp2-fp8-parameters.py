@@ -24,11 +24,9 @@ fully_shard(layer, mesh=dist.DeviceMesh.from_group(dist.group.WORLD, "cuda"))
 with te.fp8_autocast(fp8_recipe=recipe.Float8CurrentScaling()):
     y = layer(-torch.eye(32, dtype=torch.bfloat16, device="cuda"))
 y.sum().backward()
-kind, options = (
-    (torch.optim.SGD, {}) if workaround else (te.optimizers.FusedAdam, {"master_weights": True})
-)
 try:
-    kind([layer.weight], lr=999, **options).step()
+    adam = te.optimizers.FusedAdam([layer.weight], lr=999, master_weights=True)
+    (torch.optim.SGD([layer.weight], lr=999) if workaround else adam).step()
 except (AssertionError, RuntimeError) as error:
     if not re.search("^$|DTensor", str(error)):
         raise

@@ -171,7 +171,7 @@ class Recorder:
 
     def _on_reset_caches(self, tensor: torch.Tensor) -> None:
         if not _caller().startswith(TE) or _caller() == f"{TE}.tensor.utils":
-            self.uses.raw_updated[tensor] = True
+            self.uses.raw_updated.add(id(tensor))
 
     def _on_clone(self, *_: object, **__: object) -> After | None:
         if _caller().startswith((TE, "torch.")):

@@ -51,7 +51,8 @@ class Log:
             if label:
                 self.guarded(self.write, {"missed": f"calls of {label} inside torch.compile"})
 
-        torch.compiler.assume_constant_result(traced)  # It runs while tracing, and breaks no graph.
+        if label:  # It then runs while tracing, and breaks no graph.
+            torch.compiler.assume_constant_result(traced)
 
         @functools.wraps(function, updated=())
         def watching(*args: object, **kwargs: object) -> object:

@@ -51,7 +51,9 @@ class Uses:
     def __init__(self, log: Log, first_entry: Callable[[], Options]) -> None:
         self.log, self.job, self.before_the_first = log, Use("job"), [first_entry]
         self.modules: weakref.WeakKeyDictionary[nn.Module, Use] = weakref.WeakKeyDictionary()
-        self.owners, self.raw_updated = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        # By the ids of parameters, since torch cannot swap one that has a weak reference.
+        self.owners: dict[int, weakref.WeakSet[nn.Module]] = {}
+        self.raw_updated: set[int] = set()
         self.clones = WeakIdKeyDictionary()
         self.checkpoints: list[set[str]] = []
         """The words of each open call of te.checkpoint."""
@@ -74,11 +76,11 @@ class Uses:
     def on_call(self, call: Call, layers: Layers) -> After | None:
         if call.recomputed:
             return None
-        module, (recipe, options) = call.module, (call.recipe, call.options)
-        words = words_of(call.unusual | call.uses) - {"no_grad", "inference_mode"}
+        module, recipe = call.module, call.recipe
+        words = words_of(call.unusual | call.uses) - {"no_grad", "inference_mode", "microbatches"}
         if layers.state.is_fp8_calibration():
             recipe, words = layers.open_recipe()[0], words | {"calibrating"}
-        words |= words_of(options).union(*self.checkpoints) | _of_input(call.x)
+        words |= words_of(call.options).union(*self.checkpoints) | _of_input(call.x)
         hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
         words |= true(
             {"checkpoint:nested": self.checkpoints[1:], "saved_tensor_hooks": hooks(True)}
@@ -90,7 +92,7 @@ class Uses:
             use = self.of(part)
             use.of = name
             own |= self._of_parameters(part, call.x) | words
-            self.add(use, own | self._of_history(use, recipe, options, is_evaluating(module), own))
+            self.add(use, own | self._of_history(use, call, recipe, own))
         uses = [self.of(part) for part in parts]
 
         def after(result: Any) -> None:
@@ -109,10 +111,9 @@ class Uses:
         if type(output) is torch.Tensor and output.requires_grad:
             output.register_hook(lambda gradient: self.log.guarded(note, gradient))
 
-    def _of_history(
-        self, use: Use, recipe: str | None, options: Options, evaluating: bool, words: set[str]
-    ) -> set[str]:
+    def _of_history(self, use: Use, call: Call, recipe: str | None, words: set[str]) -> set[str]:
         """The words that depend on the module's earlier passes."""
+        evaluating, again = is_evaluating(call.module), "microbatches" in call.uses
         quantized = [name for name in use.recipes if name != "bf16"]
         attends = use.of == "DotProductAttention"  # Its caches do not depend on FP8.
         mode = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
@@ -120,7 +121,7 @@ class Uses:
         caches, has_cached = ("is_first_microbatch" in some for some in (words, use.words))
         repeated = use.region == self.regions and "make_graphed_callables" not in words
         changed = bool(recipe and quantized) and recipe != quantized[-1]
-        use.margins |= {options.get("margin", 0)} if recipe == "delayed" else set()
+        use.margins |= {call.options.get("margin", 0)} if recipe == "delayed" else set()
         found = true(
             {
                 "trained": not evaluating,
@@ -129,6 +130,7 @@ class Uses:
                 "inference_mode:first": first and "inference_mode" in use.words,
                 "no_grad:unquantized": not recipe,
                 "unquantized_first": not recipe and not quantized,
+                "microbatches": again and not (evaluating or "evaluation" in use.last_pass),
                 "called_twice": recipe and not evaluating and repeated,
                 "another_recipe": changed,
                 "back_to_delayed": changed and recipe == "delayed" and recipe in quantized,
@@ -146,9 +148,9 @@ class Uses:
         for name, p in module.named_parameters(recurse=_kind(module) == "Linear"):
             if not p.numel():
                 continue
-            others = (owner for owner in self.owners.get(p, ()) if owner not in inside)
+            others = (owner for owner in self.owners.get(id(p), ()) if owner not in inside)
             main_grad = getattr(p, "main_grad", None)
-            stale = p in self.raw_updated and p._transpose_invalid
+            stale = id(p) in self.raw_updated and getattr(p, "_transpose_invalid", False)
             words |= {f"params_dtype:{str(p.dtype).removeprefix('torch.')}"} | true(
                 {
                     "tied_weights": any(p is q for o in others for q in o.parameters(False)),
@@ -158,14 +160,14 @@ class Uses:
                     "frozen:vectors": p.dim() == 1 and not p.requires_grad,
                     "frozen:bias": "bias" in name and "norm" not in name and not p.requires_grad,
                     "trained_vectors": p.dim() == 1 and p.requires_grad,
-                    "main_grad:wider": main_grad is not None and main_grad.dtype != x.dtype,
+                    "main_grad:narrow": main_grad is not None and main_grad.dtype == x.dtype,
                     "partial_tiles": p.dim() == 2 and p.shape[1] % 64,
                 }
             )
         return words | true({"tensor_parallel": getattr(module, "tp_size", 1) > 1})
 
     def on_parameter(self, owner: nn.Module, parameter: nn.Parameter) -> None:
-        self.owners.setdefault(parameter, weakref.WeakSet()).add(owner)
+        self.owners.setdefault(id(parameter), weakref.WeakSet()).add(owner)
         if any(kind.__module__.startswith("transformer_engine.") for kind in type(owner).__mro__):
             self.add(self.of(owner), true({"device:meta": parameter.is_meta}))
 
