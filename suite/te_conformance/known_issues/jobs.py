@@ -20,6 +20,8 @@ _IMPLIED = {
     "unquantized_first": ("no_grad:unquantized",),
     "inference_mode:first": ("inference_mode",),
     "frozen:bias": ("frozen:vectors",),
+    "params_dtype:float32": ("torch.autocast",),
+    "state_dict": ("resume", "resume:into_a_used_model"),
     "resume": ("resume:into_a_used_model",),
     "quantized_model_init": ("quantized_model_init:raw_update", "quantized_model_init:on_resume"),
     "fuse_wgrad_accumulation": ("fuse_wgrad_accumulation:as_megatron",),
