@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from support import python
 from te_conformance.known_issues import running
 from te_conformance.known_issues.excuses import Excuses
 from te_conformance.known_issues.running import Scripts, Verdict
@@ -52,6 +53,18 @@ def test_who_decides(te, state, is_excused, remark):
 def test_some_go_by_their_range(fields, te, is_excused):
     here = excuses(te, "gone", issue(**fields), ran=(ran := []))
     assert (bool(here.present_among(here.issues)), ran) == (is_excused, [])
+
+
+@pytest.mark.parametrize(("evidence", "is_excused"), [("kernels", True), ("gpu", False)])
+def test_a_script_that_never_showed_its_bug_cannot_rule_it_out(evidence, is_excused):
+    here = excuses("2.12.0", "gone", issue(only_on_gpu=True, evidence=evidence))
+    assert bool(here.present_among(here.issues)) == is_excused
+
+
+def test_the_worker_starts_no_cuda_that_would_stop_a_script_from_forking(tmp_path):
+    code = "import torch; torch.cuda.is_available = torch.cuda._lazy_init = None\n"
+    done = python(tmp_path, "-c", f"{code}import {running.WORKER}")
+    assert done.status == 0, done.output
 
 
 def test_a_fixed_issue_is_not_tried_where_a_listed_one_explains_the_failure():

@@ -120,7 +120,7 @@ def test_a_bug_that_its_script_finds_gone_excuses_nothing(with_a_script):
         ("raise KeyError(1)", "", "its script cannot run here: it raised KeyError: 1"),
         ("raise SystemExit(1)", "", "it exited with 1, and not with 'BUG'"),
         ("import os; os.abort()", "", "it ended its process"),
-        ("print('fine')", "race = true", "it is a race"),
+        ("print('fine')", "race = true", "only now and then"),
     ],
     ids=["traceback", "no verdict", "crash", "race"],
 )

@@ -15,6 +15,8 @@ from te_conformance.store.models import FORMAT, MOST_LAYERS, Call, Layer, Model,
 MOST_TOKEN_COUNTS = 3
 MOST_NAMES = 3
 _STEP = b'{"step": true}'
+_OF_STEPS = (_STEP, b'{"layer"', b'{"call"')
+"""How the lines start that tell whether another step has begun."""
 
 
 @dataclass
@@ -52,7 +54,8 @@ class Logs:
             if lines:
                 log.lines.update(lines)
                 log.read += sum(map(len, lines)) + len(lines)
-                log.last, self.logs[path], new = lines[-1], log, True
+                log.last = next((x for x in reversed(lines) if x.startswith(_OF_STEPS)), log.last)
+                self.logs[path], new = log, True
         return new
 
     def raised(self) -> str | None:

@@ -74,6 +74,9 @@ class Excuses:
             why = f"its script cannot run here: {verdict.said}"
             return Standing(self.stack.may_have(issue), undecided=why)
         shows = verdict.state == "shows"
+        if not shows and issue.only_on_gpu and issue.evidence != "gpu":
+            why = "its script finds nothing, but has never been seen to show the bug"
+            return Standing(self.stack.has(issue), undecided=why)
         return Standing(shows, verdict.said, regression=shows and self.stack.is_past_the_fix(issue))
 
 
@@ -84,4 +87,4 @@ def regression(issue: Issue) -> str:
 def _by_range(issue: Issue) -> str:
     if issue.fatal:
         return "its script could kill the process or its CUDA context"
-    return "it is a race, which no script can rule out" * issue.race
+    return "it shows only now and then, so no script can rule it out" * issue.race

@@ -182,9 +182,9 @@ class Recorder:
 def _caller() -> str:
     """The module whose code made the watched call."""
     frame: Any = inspect.currentframe()
-    while frame.f_globals["__name__"].startswith(__name__):
+    while (name := frame.f_globals.get("__name__", "")).startswith(__name__):
         frame = frame.f_back
-    return frame.f_globals["__name__"]
+    return name
 
 
 def _switches() -> dict[str, str]:
