@@ -16,15 +16,15 @@ if not importlib.util.find_spec("transformer_engine.pytorch.tensor.utils"):
     sys.exit()
 utils = importlib.import_module("transformer_engine.pytorch.tensor.utils")
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-with te.fp8_model_init(recipe=recipe.Float8CurrentScaling()):
-    layer, x = te.Linear(32, 32), torch.randn(32, 32, device="cuda", requires_grad=True)
+on_blackwell = te.utils.get_device_compute_capability() >= (10, 0)
+scaling = recipe.Float8BlockScaling() if on_blackwell else recipe.Float8CurrentScaling()
+with te.fp8_model_init(recipe=scaling):
+    layer, x = te.Linear(128, 128), torch.randn(128, 128, device="cuda", requires_grad=True)
 if not workaround:
-    layer = te.make_graphed_callables(
-        layer, (x,), fp8_enabled=True, fp8_recipe=recipe.Float8CurrentScaling()
-    )
-utils.cast_master_weights_to_fp8([layer.weight], [torch.ones(1024, device="cuda")], [0], None)
-with te.fp8_autocast(fp8_recipe=recipe.Float8CurrentScaling()):
+    layer = te.make_graphed_callables(layer, (x,), fp8_enabled=True, fp8_recipe=scaling)
+utils.cast_master_weights_to_fp8([layer.weight], [torch.ones(128**2, device="cuda")], [0], None)
+with te.fp8_autocast(fp8_recipe=scaling):
     y = layer(x)
 got = torch.autograd.grad(y.sum(), x)[0].mean().item()
-print(f"expected an input gradient of 32 through a weight of ones, got {got:.1f}")
-sys.exit("BUG" if abs(got - 32) > 4 else 0)
+print(f"expected an input gradient of 128 through a weight of ones, got {got:.1f}")
+sys.exit("BUG" if abs(got - 128) > 16 else 0)

@@ -1,4 +1,4 @@
-"""te.ops lose or misshape the column-wise copy when they reshape a quantized 3-D tensor, and
+"""te.ops lose or misshape the column-wise copy when they reshape a quantized tensor, and
 backward raises.
 """
 
@@ -7,15 +7,17 @@ import sys
 import torch
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
+from transformer_engine.pytorch.fp8 import check_mxfp8_support
 
 workaround = "--workaround" in sys.argv
 ops = te.ops
-model = ops.Sequential(
-    ops.RMSNorm(128), ops.Linear(128, 128, bias=False), ops.GELU(), ops.Linear(128, 128, bias=False)
-)
+parts = ops.RMSNorm(128), ops.Linear(128, 128, bias=False), ops.GELU()
+model = (torch.nn if workaround else ops).Sequential(*parts, ops.Linear(128, 128, bias=False))
 x = torch.randn(32, 2, 128, device="cuda", requires_grad=True)
-with te.fp8_autocast(fp8_recipe=recipe.DelayedScaling()):
-    y = model(x.flatten(0, 1) if workaround else x)
+with te.fp8_autocast(
+    fp8_recipe=recipe.MXFP8BlockScaling() if check_mxfp8_support()[0] else recipe.DelayedScaling()
+):
+    y = model(x)
 try:
     y.backward(torch.ones_like(y))
 except RuntimeError as error:
