@@ -11,6 +11,7 @@ import pytest
 
 from support import ROOT, command, needs_newest_te
 from te_conformance.cli import main
+from te_conformance.store.known_issues import shipped
 
 pytestmark = [
     needs_newest_te,
@@ -52,11 +53,11 @@ for _ in range(2):
 
 @pytest.fixture
 def told(tmp_path, capsys):
-    def capture_and_ask(code):
+    def capture_and_ask(code, *options):
         """The exit status, what hits, and what each of the others depends on."""
         code = f"import simulated_gpu.plugin, te_stand_in.plugin, contextlib, torch\n{code}"
         paths = os.pathsep.join([str(ROOT / "tests/clients"), *sys.path])
-        job = ("capture", "--out=job.json", "--", sys.executable, "-c", code)
+        job = ("capture", "--out=job.json", *options, "--", sys.executable, "-c", code)
         done = command(tmp_path, *job, PYTHONPATH=paths)
         assert done.status == 0, done.output
         status = main(["known-issues", f"--model={tmp_path}/job.json", "--json"])
@@ -91,3 +92,34 @@ def test_megatron_under_current_scaling_meets_none(told):
 
 def test_fused_adam_on_fp8_parameters(told):
     assert told(FUSED_ADAM)[:2] == (1, {"fused-adam-leaves-stale-transpose"})
+
+
+SMALL_JOBS = {
+    *("fused-sgd-skips-bf16", "fused-sgd-restarts-momentum", "index-map-ignores-strides"),
+    *("unfused-causal-mask-hides-early-keys", "layer-rope-ignores-gaps", "deepcopy-freezes-scales"),
+    *("checkpoint-overlooks-ops", "ops-hooks-revive-stale-transpose", "checkpoint-keyword-tensors"),
+    *("new-margin-is-ignored", "calibration-records-no-amax"),
+    "graph-reads-transpose-from-before-master-cast",
+}
+BEFORE_THEIR_FIX = {
+    *("cross-entropy-uses-first-token-gradient", "auxiliary-scores-lose-batch-axis"),
+    *("fused-rope-backward-ignores-start-positions", "permutation-drops-gradient-of-probs"),
+    "graphed-gradient-aliases-buffer",
+}
+ONE_AFTER_ANOTHER = """
+import runpy, unittest.mock
+for script in {scripts}:
+    with contextlib.suppress(SystemExit), unittest.mock.patch.dict("os.environ"):
+        runpy.run_path(script)
+"""
+
+
+def test_small_jobs_of_the_other_subjects(told, tmp_path, capsys):
+    """The issues' scripts are such jobs. ci/known-issues captures each by itself."""
+    scripts = [
+        str(issue.script) for issue in shipped() if issue.id in SMALL_JOBS | BEFORE_THEIR_FIX
+    ]
+    assert told(ONE_AFTER_ANOTHER.format(scripts=scripts), "--steps=99")[1] >= SMALL_JOBS
+    main(["known-issues", f"--model={tmp_path}/job.json", "--te=2.7.0", "--json"])
+    found = json.loads(capsys.readouterr().out)["issues"]
+    assert {issue["id"] for issue in found if issue["job"] == "hits"} >= BEFORE_THEIR_FIX

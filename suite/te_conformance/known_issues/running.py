@@ -6,6 +6,7 @@ verdict that differs from the expected one is asked again of a new process.
 
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from multiprocessing.connection import Pipe
 from pathlib import Path
@@ -17,6 +18,7 @@ from te_conformance.known_issues.stacks import Stack
 WORKER = "te_conformance.known_issues.worker"
 # Importing TE from a cold file system and compiling a Triton kernel can take a minute.
 TIMEOUT_SECONDS = 90
+SECONDS_TO_END = 2
 
 
 class Verdict(NamedTuple):
@@ -62,8 +64,9 @@ class Scripts:
 
     def close(self) -> None:
         if self.child:
+            self.connection.close()  # An idle one then ends by itself.
+            processes.wait([self.child], time.monotonic() + SECONDS_TO_END)
             processes.kill([self.child])
-            self.connection.close()
             self.output.close()
             self.folder.cleanup()
         self.child = None

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import warnings
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -86,4 +86,5 @@ if __name__ == "__main__":
     processes.die_with_parent()
     for _module in sys.argv[2:]:
         import_module(_module)
-    serve(Connection(int(sys.argv[1])))
+    with suppress(EOFError):
+        serve(Connection(int(sys.argv[1])))
