@@ -11,6 +11,7 @@ from faults.catalogue import CATALOGUE
 from faults.in_models import CONFIG_OF
 from faults.in_upgrades import RECORDS, REPLAYS
 from faults.running import run_checks
+from te_conformance.paths import CHECKS
 
 # One of each kind that the suite's own tests do not plant.
 QUICK = ["ties_round_away", "history_loses_an_entry", "gradient_history_not_loaded", "ragged_edge"]
@@ -54,6 +55,7 @@ def catch(faults, pool, thorough):
             level = "full" if set(fault.aimed_at) & ONLY_AT_FULL else "quick"
             names = " or ".join(f"{name}[" for name in fault.aimed_at)  # Not a file of that name.
             selection = ("-m", "fp8 or hardware", "-k", names, f"--level={level}")
+            selection += files_of(fault.aimed_at)
             selection += ("--maxfail=1",) * (len(fault.aimed_at) == 1)
             selection += (f"--model={CONFIG_OF[fault.name]}",) if fault.name in CONFIG_OF else ()
             return run_checks(fault.target, fault.name, *selection, FAULT_THOROUGH="1")
@@ -73,6 +75,12 @@ def catch(faults, pool, thorough):
             print(outcome.output[-1500:], file=sys.stderr)
     print(f"\n{len(faults) - len(missed)} of {len(faults)} faults caught", *missed, sep="; missed ")
     return bool(missed)
+
+
+def files_of(checks):
+    """Collecting the others would take longer than most faults do."""
+    files = sorted(CHECKS.glob("test_*.py"))
+    return tuple(str(f) for f in files if any(f"def {name}(" in f.read_text() for name in checks))
 
 
 def in_an_upgrade(fault):
