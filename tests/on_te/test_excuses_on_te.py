@@ -76,7 +76,7 @@ def raises(y):
 
 
 FAULTS = {
-    "error": ("parts", raises, ""),
+    "error": ("__init__", raises, ""),
     "doubled output": ("joined", lambda y: y + y.detach(), "output"),
     "zero gradients": ("joined", lambda y: y.detach() + 0 * y, "grad("),
 }
