@@ -20,7 +20,8 @@ from releases import RELEASES, ROOT, folder_of
 from te_conformance import processes
 from te_conformance.capture.logs import Logs
 from te_conformance.capture.watching import STARTUP
-from te_conformance.known_issues.jobs import Job, Machine
+from te_conformance.known_issues.jobs import Job
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.store.known_issues import shipped, within
 
 ISSUES = {issue.id: issue for issue in shipped()}
@@ -105,8 +106,8 @@ def ending(trial, folder):
         return Ending(verdict, said, f"missed {model.not_covered[0]}")
     if not any(use.is_a(subject) for use in Job(model).uses for subject in subjects):
         return Ending(verdict, said, "not captured")  # It only builds the module.
-    machine = Machine(trial.release, seen.torch, seen.capability, seen.cublas)
-    exposure = Job(model).exposure(ISSUES[trial.id], machine)
+    stack = Stack(trial.release, seen.torch, seen.capability, cublas=seen.cublas)
+    exposure = Job(model).exposure(ISSUES[trial.id], stack)
     return Ending(verdict, said, exposure.state if exposure else "does not hit")
 
 

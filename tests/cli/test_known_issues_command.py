@@ -97,6 +97,13 @@ def test_a_hit_exits_1_until_it_is_accepted(ask, job):
     assert ask(model, f"--accept-issue={OVERWRITES}")[0] == 0
 
 
+@pytest.mark.parametrize("picked", [FIXED_IN_2_19, "--search=cannot pickle"])
+def test_asking_about_one_issue_hides_no_other_hit(ask, job, picked):
+    status, output = ask(job("delay_wgrad_compute", "microbatches"), picked)
+    assert (status, f"--accept-issue={OVERWRITES}" in output) == (1, True)
+    assert (f"{FIXED_IN_2_19} does not hit" in output) == (picked == FIXED_IN_2_19)
+
+
 @pytest.mark.parametrize(
     "words", [(), ("checkpoint",), ("no_grad",)], ids=["none", "time", "design"]
 )
@@ -106,7 +113,7 @@ def test_other_jobs_exit_0(ask, job, words):
 
 
 def test_an_upgrade_of_a_job_is_judged_where_it_ends(ask, job):
-    model = job("make_graphed_callables", "microbatches", te="2.12.0+nv25.4_1")
+    model = job("make_graphed_callables", "microbatches", "fresh_gradients", te="2.12.0+nv25.4_1")
     assert (ask(model)[0], ask(model, "--to=2.21.0")[0]) == (1, 0)
     assert ids(ask, model, "--to=2.21.0", key="change")[FIXED_IN_2_19] == "fixed"
 

@@ -1,23 +1,26 @@
 """For a job, each issue hits, may hit, or does not. tests/clients has real captures."""
 
+from dataclasses import replace
+
 import pytest
 
 from support import ROOT
 from te_conformance.known_issues import answers
-from te_conformance.known_issues.jobs import Job, Machine
+from te_conformance.known_issues.jobs import Job
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.spec.grid import Row
 from te_conformance.spec.options import GEMMS
 from te_conformance.store import configs
 from te_conformance.store.known_issues import Issue, Match, shipped, within
 from te_conformance.store.models import FORMAT, Model
 
-H100 = Machine("2.21.0", "2.13.0", "9.0", "13.1")
+H100 = Stack("2.21.0", "2.13.0", "9.0", cublas="13.1")
 ADAM = "fused-adam-leaves-stale-transpose"
 DROPPED = "checkpoint-drops-scales-after-bf16-pass"
 
 
-def exposures(model, machine=H100, issues=None):
-    found = answers.of_a_job(issues or shipped(), Job(model), machine, None)
+def exposures(model, stack=H100, issues=None):
+    found = answers.of_a_job(issues or shipped(), Job(model), stack, None)
     return {answer.issue.id: str(answer.exposure) for answer in found}
 
 
@@ -50,7 +53,7 @@ def test_only_what_the_modules_and_the_recipe_allow_may_hit(recipe):
 )
 def test_the_gpu_counts(capability, state):
     job = captured("delayed", "quantized_model_init", "FusedAdam")
-    found = exposures(job, H100._replace(capability=capability)).get(ADAM)
+    found = exposures(job, replace(H100, capability=capability)).get(ADAM)
     assert found.startswith(state) if state else found is None
 
 
@@ -63,6 +66,20 @@ def test_what_version_1_cannot_tell_may_hit():
 
 def test_calls_that_were_not_seen_leave_everything_open():
     assert "delayed-wgrad-overwrites" in exposures(captured("bf16", whole=False))
+
+
+@pytest.mark.parametrize(
+    ("other_gap", "stays_open"),
+    [
+        ("GEMMs outside TE, and communication", False),
+        ("calls of ops.Sequential inside torch.compile", True),
+        ("calls that could not be read: KeyError()", True),
+    ],
+)
+def test_a_named_gap_narrows_no_other(other_gap, stays_open):
+    gaps = ["calls of apply_rotary_pos_emb inside torch.compile", other_gap]
+    model = captured("bf16", whole=False).model_copy(update={"not_covered": gaps})
+    assert ("ops-quantize-fails-with-fp8-parameters" in exposures(model)) == stays_open
 
 
 def test_a_config_is_hit_by_nothing_and_says_nothing_of_training():
@@ -78,10 +95,8 @@ def test_a_layer_that_is_an_issues_own_example_is_hit():
         if (row := Row.parse(issue.example)).module in GEMMS:
             model = written(row.module, None if row.recipe == "bf16" else row.recipe, *row.options)
             releases = [f"2.{minor}" for minor in range(1, 22) if within(issue.te, f"2.{minor}")]
-            machines = [
-                Machine(te, "2.13", cc) for te in releases for cc in ("9.0", "10.0", "12.0")
-            ]
-            states = {exposures(model, machine, [issue]).get(issue.id) for machine in machines}
+            stacks = [Stack(te, "2.13", cc) for te in releases for cc in ("9.0", "10.0", "12.0")]
+            states = {exposures(model, stack, [issue]).get(issue.id) for stack in stacks}
             depends = any(job.depends for job in issue.job) and states != {None}
             missed += [issue.id] * ("hits" not in states and not depends)
     assert missed == []

@@ -72,11 +72,21 @@ def test_misses(target, expect, then):
         raise KeyError(then)
     expect(Measure("known", 1, "", high=0), Measure(then, then == "other", "", high=0))
 """
+FAILS_ONCE = """
+import itertools, pytest
+from te_conformance.api import Measure
+attempts = itertools.count()
+@pytest.mark.parametrize("then", ["misses", "raises"])
+def test_once(target, expect, then):
+    expect(Measure("known" if next(attempts) else "other", 1, "", high=0))
+    if then == "raises":
+        raise KeyError("known")
+"""
 
 
 @pytest.fixture
 def with_a_script(tmp_path):
-    def run(ending, *args, more=""):
+    def run(ending, *args, more="", checks=CHECKS):
         runs = tmp_path / "runs"
         runs.touch()
         (tmp_path / "ours.py").write_text(
@@ -85,7 +95,7 @@ def with_a_script(tmp_path):
         (tmp_path / "known.toml").write_text(
             WITH_A_SCRIPT.replace("[[issue.m", f"{more}\n[[issue.m")
         )
-        (tmp_path / "test_own.py").write_text(CHECKS)
+        (tmp_path / "test_own.py").write_text(checks)
         options = ("-pte_conformance.plugin", "--target=torch", f"--report={tmp_path}/out")
         known = f"--known-issues={tmp_path}/known.toml"
         done = run_pytest(tmp_path, tmp_path / "test_own.py", *options, known, *args)
@@ -128,6 +138,12 @@ def test_the_range_decides_where_no_script_can(with_a_script, ending, more, why)
     done = with_a_script(ending, "-k", "passes or nothing", more=more)
     assert (done.status, done.checks["nothing"].outcome) == (0, "xfailed"), done.output
     assert re.search(f"ours goes by its range, because .*{why}", done.output), done.output
+
+
+@pytest.mark.parametrize("then", ["misses", "raises"])
+def test_a_retry_that_meets_only_the_bug_does_not_hide_the_first_failure(with_a_script, then):
+    done = with_a_script("raise SystemExit('BUG')", "--reruns=1", "-k", then, checks=FAILS_ONCE)
+    assert (done.status, "xfailed" in done.output) == (1, False), done.output
 
 
 def test_no_script_runs_without_a_failure(with_a_script):

@@ -16,7 +16,7 @@ from te_conformance.report import history
 from te_conformance.report.changes import Changes
 from te_conformance.report.nights import Night
 from te_conformance.store import results
-from te_conformance.store.results import Evidence, Met
+from te_conformance.store.results import Evidence, Excuse
 
 UPGRADED = {"stack": STACK | {"TE": "2.1"}}
 ONE, MANY = [check("test_a")], [check("test_b", parameters=str(i)) for i in range(200)]
@@ -236,7 +236,7 @@ def test_known_faults_gained_and_lost(job):
 
 
 def shipped(name, *ids):
-    evidence = Evidence(known_issues=[Met(id=id) for id in ids])
+    evidence = Evidence(known_issues=[Excuse(id=id) for id in ids])
     return check(name, "xfailed", message=f"{ids[0]}: it is wrong", evidence=evidence)
 
 

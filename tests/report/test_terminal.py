@@ -64,3 +64,9 @@ def test_a_long_verdict_folds_known_faults_first():
         "known fault (18): 9 reasons; -v lists them",
         *verdict[-2:],
     ]
+
+
+def test_a_long_verdict_drops_repeated_notes_and_no_replayed_case():
+    targets = ["target te: 1 passed", "  accumulator: a", "target torch: 1 passed"]
+    replay = ["replay of old: does not load 2", "  does not load: a", "  does not load: b"]
+    assert terminal.fitted([*targets, "  accumulator: b", *replay], 1) == targets + replay

@@ -7,7 +7,6 @@ from argparse import ArgumentTypeError
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from difflib import get_close_matches
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from te_conformance.known_issues import answers
-from te_conformance.known_issues.answers import Answer
-from te_conformance.known_issues.excuses import Excuses, regression
-from te_conformance.known_issues.jobs import Job, Machine
+from te_conformance.known_issues.answers import Answer, named
+from te_conformance.known_issues.excuses import Excuses
+from te_conformance.known_issues.jobs import Job
 from te_conformance.known_issues.running import NoAnswer, Scripts
-from te_conformance.known_issues.stacks import NEWEST, OLDEST
+from te_conformance.known_issues.stacks import NEWEST, OLDEST, Stack
 from te_conformance.machine.capabilities import dotted
 from te_conformance.report.known_issues import line, paragraph
 from te_conformance.report.terminal import wrapped
@@ -68,14 +67,19 @@ def _run(options: argparse.Namespace) -> int:
     if options.repro:
         print(_script(named(options.repro, issues)), end="")
         return 0
-    if options.id:
-        issues = [named(options.id, issues)]
+    picked = [named(options.id, issues)] if options.id else issues
     if options.search is not None:
         if not options.search.strip():
             raise ArgumentTypeError("--search needs some text")
-        issues = answers.found_by(options.search, issues)
+        picked = answers.found_by(options.search, picked)
     ask = _check if options.check else _job if options.model else _releases
-    facts, found, lines = ask(options, issues)
+    # A job is judged by every issue, whichever of them are listed.
+    facts, found, lines = ask(options, issues if options.model else picked)
+    status = int(any(answer.fails(options.accept_issue) for answer in found))
+    headings = {issue.heading for issue in picked}
+    found = [answer for answer in found if answer.issue.heading in headings]
+    if options.model and options.id and not found:
+        lines.insert(0, f"{options.id} does not hit this job.")
     notices = [f"notice: {text}" for text in facts.pop("notices")]
     if options.json:
         listed = {"issues": [answer.as_json() for answer in found], "notices": notices}
@@ -84,7 +88,7 @@ def _run(options: argparse.Namespace) -> int:
     else:
         in_full = bool(options.id or options.search)
         print(*_listing(found, in_full), *wrapped([*lines, *notices]), sep="\n")
-    return int(any(answer.fails(options.accept_issue) for answer in found))
+    return status
 
 
 Reply = tuple[dict[str, Any], list[Answer], list[str]]
@@ -113,8 +117,8 @@ def _job(options: argparse.Namespace, issues: list[Issue]) -> Reply:
     if te is None:
         raise ArgumentTypeError("say with --te which release of TE the job runs on")
     to = _destination(options, te)
-    machine = Machine(te, seen.torch, seen.capability, seen.cublas) if seen else Machine(te)
-    found = answers.of_a_job(issues, job, machine, to)
+    stack = Stack(te, seen.torch, seen.capability, cublas=seen.cublas) if seen else Stack(te)
+    found = answers.of_a_job(issues, job, stack, to)
     states = Counter(a.exposure.state for a in found if a.exposure and a.change != "fixed")
     others = len(answers.of_releases(issues, to or te, None)) - states.total()
     lines = [f"From TE {te} to {to}: {_counts(found)}."] * bool(to)
@@ -165,21 +169,13 @@ def _details(answer: Answer) -> Iterator[str]:
         if answer.change != "fixed" and answer.issue.workaround:
             yield f"workaround: {answer.issue.workaround}"
     if answer.standing:
-        yield from [regression(answer.issue)] * answer.standing.regression
+        yield from filter(None, [answer.standing.regression])
         yield answer.standing.said or answer.standing.undecided or "it has no script"
 
 
 def _counts(found: Sequence[Answer]) -> str:
     changes = Counter(answer.change for answer in found)
     return f"{changes['fixed']} fixed, {changes['new']} new, {changes['remaining']} remaining"
-
-
-def named(name: str, issues: Sequence[Issue]) -> Issue:
-    by_id = {issue.id: issue for issue in reversed(issues) if issue.id}
-    if name not in by_id:
-        close = "".join(f"; did you mean {other}?" for other in get_close_matches(name, by_id, 1))
-        raise ArgumentTypeError(f"there is no known issue {name!r}{close}")
-    return by_id[name]
 
 
 def _script(issue: Issue) -> str:

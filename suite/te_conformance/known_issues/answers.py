@@ -1,17 +1,19 @@
 """The answers of `te-conformance known-issues`. `--json` prints these."""
 
 import re
+from argparse import ArgumentTypeError
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Literal
 
 from te_conformance.known_issues.excuses import Excuses, Standing
-from te_conformance.known_issues.jobs import Exposure, Job, Machine
-from te_conformance.known_issues.stacks import fixed_in
-from te_conformance.store.known_issues import SERIOUS, Issue, within
+from te_conformance.known_issues.jobs import Exposure, Job
+from te_conformance.known_issues.stacks import Stack, fixed_in
+from te_conformance.store.known_issues import Issue, within
 
 Change = Literal["fixed", "new", "remaining"]
-Here = Literal["present", "regression", "gone", "listed"]
+Presence = Literal["present", "regression", "gone", "listed"]
 """`listed`: its range includes this TE, and no script could decide."""
 
 
@@ -20,12 +22,12 @@ class Answer:
     issue: Issue
     change: Change | None = None
     exposure: Exposure | None = None
-    here: Here | None = None
+    here: Presence | None = None
     standing: Standing | None = None
 
     def fails(self, accepted: Collection[str]) -> bool:
-        hits = self.exposure and self.exposure.state == "hits" and self.change != "fixed"
-        return bool(hits) and self.issue.effect in SERIOUS and self.issue.id not in accepted
+        remains = self.exposure if self.change != "fixed" else None
+        return bool(remains and remains.stops_the_job(self.issue, accepted))
 
     def as_json(self) -> dict[str, object]:
         issue, exposure, standing = self.issue, self.exposure, self.standing
@@ -49,15 +51,15 @@ def of_releases(issues: Iterable[Issue], te: str | None, to: str | None) -> list
     return answers
 
 
-def of_a_job(issues: Iterable[Issue], job: Job, machine: Machine, to: str | None) -> list[Answer]:
+def of_a_job(issues: Iterable[Issue], job: Job, stack: Stack, to: str | None) -> list[Answer]:
     """Those that hit come first."""
 
     def on(issue: Issue, te: str | None) -> Exposure | None:
-        return job.exposure(issue, machine._replace(te=te)) if te and within(issue.te, te) else None
+        return job.exposure(issue, replace(stack, te=te)) if te and within(issue.te, te) else None
 
     answers = []
     for issue in sorted(issues, key=lambda issue: issue.rank):
-        before, after = on(issue, machine.te), on(issue, to)
+        before, after = on(issue, stack.te), on(issue, to)
         if before or after:
             change = _change(bool(before), bool(after)) if to else None
             answers.append(Answer(issue, change, after or before))
@@ -69,12 +71,20 @@ def of_this_machine(excuses: Excuses) -> list[Answer]:
     answers = []
     for issue in sorted(excuses.issues, key=lambda issue: issue.rank):
         standing = excuses.standing(issue)
-        here: Here = "present" if standing.present else "gone"
+        here: Presence = "present" if standing.present else "gone"
         here = "regression" if standing.regression else here
         here = "listed" if standing.undecided or not issue.script else here
         if standing.present or excuses.stack.has(issue):
             answers.append(Answer(issue, here=here, standing=standing))
     return answers
+
+
+def named(name: str, issues: Sequence[Issue]) -> Issue:
+    by_id = {issue.id: issue for issue in reversed(issues) if issue.id}
+    if name not in by_id:
+        close = "".join(f"; did you mean {other}?" for other in get_close_matches(name, by_id, 1))
+        raise ArgumentTypeError(f"there is no known issue {name!r}{close}")
+    return by_id[name]
 
 
 def found_by(text: str, issues: Sequence[Issue]) -> list[Issue]:

@@ -4,19 +4,21 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from te_conformance.known_issues.running import Scripts
-from te_conformance.known_issues.stacks import Stack, fixed_in
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.store.known_issues import Issue
-from te_conformance.store.results import Evidence, Met
+from te_conformance.store.results import Evidence, Excuse
 
 
 class Standing(NamedTuple):
+    """Whether a bug is in the installed TE, and how that is known."""
+
     present: bool
     said: str = ""
     """By its script."""
     undecided: str = ""
     """Why no script decided, so that its range did."""
-    regression: bool = False
-    """Whether it is back after its fix. It then excuses nothing."""
+    regression: str = ""
+    """Says that it is back after its fix. It then excuses nothing."""
 
 
 class Excuses:
@@ -51,7 +53,7 @@ class Excuses:
         for issue in resembled:
             standing = self.standing(issue)
             if standing.regression:
-                lines.append(f"A regression: {regression(issue)}: {standing.said}")
+                lines.append(f"A regression: {standing.regression}: {standing.said}")
             elif not standing.present and self.stack.has(issue):
                 lines.append(f"It is not {issue.id}, whose script finds that bug gone here.")
         return list(dict.fromkeys(lines))
@@ -60,7 +62,9 @@ class Excuses:
         """Notes them all, and returns the summary of the worst."""
         ranked = sorted({issue.heading: issue for issue in met}.values(), key=lambda i: i.rank)
         evidence.known_issues[:] = [
-            Met(id=issue.id, notice=self.standing(issue).undecided) for issue in ranked if issue.id
+            Excuse(id=issue.id, notice=self.standing(issue).undecided)
+            for issue in ranked
+            if issue.id
         ]
         return ranked[0].summary
 
@@ -77,11 +81,10 @@ class Excuses:
         if not shows and issue.only_on_gpu and issue.evidence != "gpu":
             why = "its script finds nothing, but has never been seen to show the bug"
             return Standing(self.stack.has(issue), undecided=why)
-        return Standing(shows, verdict.said, regression=shows and self.stack.is_past_the_fix(issue))
-
-
-def regression(issue: Issue) -> str:
-    return f"TE {fixed_in(issue.te or '') or 'has'} fixed {issue.id}, and its script shows it again"
+        if shows and (fix := self.stack.earlier_fix(issue)):
+            regression = f"TE {fix} fixed {issue.id}, and its script shows it again"
+            return Standing(True, verdict.said, regression=regression)
+        return Standing(shows, verdict.said)
 
 
 def _by_range(issue: Issue) -> str:

@@ -1,13 +1,15 @@
 """Whether a known issue hits a user's job, may hit it, or does not."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from te_conformance.known_issues import words
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.spec import RECIPES
-from te_conformance.store.known_issues import Condition, Issue, Match, within
+from te_conformance.store.known_issues import SERIOUS, Condition, Issue, Match, within
 from te_conformance.store.models import Layer, Model
 
 Seen = Literal["step", "modules", "architecture", "nothing"]
@@ -19,6 +21,7 @@ _IMPLIED = {
     "cached_in_evaluation": ("no_grad", "inference_mode"),
     "unquantized_first": ("no_grad:unquantized",),
     "inference_mode:first": ("inference_mode",),
+    "fresh_gradients": ("make_graphed_callables",),
     "frozen:bias": ("frozen:vectors",),
     "params_dtype:float32": ("torch.autocast",),
     "state_dict": ("resume", "resume:into_a_used_model"),
@@ -30,21 +33,18 @@ _IMPLIED = {
 
 
 class Exposure(NamedTuple):
-    state: Literal["hits", "may hit"]
     depends: list[str]
-    """Each is enough by itself to make it hit."""
+    """What is not known of the job. Each is enough by itself to make the issue hit."""
+
+    @property
+    def state(self) -> Literal["hits", "may hit"]:
+        return "may hit" if self.depends else "hits"
+
+    def stops_the_job(self, issue: Issue, accepted: Collection[str]) -> bool:
+        return not self.depends and issue.effect in SERIOUS and issue.id not in accepted
 
     def __str__(self) -> str:
         return self.state + f" if {'; or if '.join(self.depends)}" * bool(self.depends)
-
-
-class Machine(NamedTuple):
-    """None is a version that is not known."""
-
-    te: str
-    torch: str | None = None
-    capability: str | None = None
-    cublas: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,27 +85,27 @@ class Job:
             return None if self.model.observed.whole else "its capture could not see every call"
         return "its file tells only of modules; `te-conformance capture` notes the whole step"
 
-    def exposure(self, issue: Issue, machine: Machine) -> Exposure | None:
+    def exposure(self, issue: Issue, stack: Stack) -> Exposure | None:
         """For a TE that has the issue."""
-        shared = _open_ranges(machine, torch=issue.torch, capability=issue.capability)
+        shared = _open_ranges(stack, torch=issue.torch, capability=issue.capability)
         ways = [
             list(dict.fromkeys([*way, *(shared or [])]))
-            for way in self._ways(issue, machine)
+            for way in self._ways(issue, stack)
             if shared is not None
         ]
         if [] in ways:
-            return Exposure("hits", [])
+            return Exposure([])
         least = [way for way in ways if not any(set(other) < set(way) for other in ways)]
         depends = list(dict.fromkeys(", and ".join(way) for way in least))
-        return Exposure("may hit", depends) if depends else None
+        return Exposure(depends) if depends else None
 
-    def _ways(self, issue: Issue, machine: Machine) -> Iterator[list[str]]:
+    def _ways(self, issue: Issue, stack: Stack) -> Iterator[list[str]]:
         """For each use that could meet it, what is still open."""
         conditions = issue.job or [c for match in issue.match for c in _as_conditions(match)]
         if not issue.job and any(not match.in_grid for match in issue.match):
             yield ["it does what the checks do that the entry names"]
-        for condition in (c for c in conditions if within(c.te, machine.te)):
-            ranges = _open_ranges(machine, capability=condition.capability, cublas=condition.cublas)
+        for condition in (c for c in conditions if within(c.te, stack.te)):
+            ranges = _open_ranges(stack, capability=condition.capability, cublas=condition.cublas)
             for use in (use for use in self.uses if use.is_a(condition.uses[0])):
                 if (
                     ranges is not None
@@ -137,10 +137,10 @@ def _either(possible: list[str]) -> str:
     return " or ".join(phrases.get(word, f"it uses {word}") for word in possible)
 
 
-def _open_ranges(machine: Machine, **ranges: str | None) -> list[str] | None:
-    """None if the machine is outside one."""
+def _open_ranges(stack: Stack, **ranges: str | None) -> list[str] | None:
+    """None if the stack is outside one."""
     names = {"capability": "the GPU's compute capability", "cublas": "cuBLAS", "torch": "torch"}
-    given = [(name, wanted, getattr(machine, name)) for name, wanted in ranges.items() if wanted]
+    given = [(name, wanted, getattr(stack, name)) for name, wanted in ranges.items() if wanted]
     if any(version and not within(wanted, version) for _, wanted, version in given):
         return None
     return [f"{names[name]} is {wanted}" for name, wanted, version in given if not version]
@@ -161,9 +161,7 @@ def _uses(model: Model) -> Iterator[tuple[str, str, Iterable[str], Seen]]:
     unseen = list(words.FUNCTIONS)
     if observed:
         yield from ((use.of, use.recipe, use.words, "step") for use in observed.uses)
-        everything = [*words.GROUPS["layer"], *words.GROUPS["ops"], "DotProductAttention"]
-        hidden = [name for name in everything + unseen if f" {name} " in str(model.not_covered)]
-        unseen = [] if observed.whole else hidden or everything + unseen
+        unseen = [] if observed.whole else _missed_by_the_capture(model)
         recipes = {"bf16", *RECIPES}
     else:
         seen: Seen = "architecture" if model.parameters else "modules"
@@ -180,6 +178,14 @@ def _uses(model: Model) -> Iterator[tuple[str, str, Iterable[str], Seen]]:
             unseen = [name for name in unseen if has_experts or name not in words.OF_EXPERTS]
             unseen += ["DotProductAttention", *["Fp8Padding"] * has_experts]
     yield from ((of, recipe, [], "nothing") for of in unseen for recipe in sorted(recipes))
+
+
+def _missed_by_the_capture(model: Model) -> list[str]:
+    """Anything, unless every gap names a module or function that holds no other."""
+    modules = [name for group in words.GROUPS.values() for name in group]
+    subjects = [*modules, "DotProductAttention", *words.FUNCTIONS]
+    gaps = re.findall(r"^calls (?:of )?(\S+)", "\n".join(model.not_covered), re.MULTILINE)
+    return gaps if gaps and {*gaps} <= {*subjects} else subjects
 
 
 def _words_of(model: Model, layer: Layer) -> set[str]:

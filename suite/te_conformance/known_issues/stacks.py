@@ -14,12 +14,13 @@ OLDEST, NEWEST = SUPPORTED["TE"]
 
 @dataclass(frozen=True)
 class Stack:
-    """The versions that known issues depend on. None is one that is absent."""
+    """The versions that known issues depend on. None is one that is absent or unknown."""
 
     te: str | None
     torch: str | None = None
     capability: str | None = None
     simulated: bool = False
+    cublas: str | None = None
 
     def has(self, issue: Issue) -> bool:
         """By its ranges alone."""
@@ -37,12 +38,13 @@ class Stack:
     def is_near(self, wanted: str | None) -> bool:
         return any(within(wanted, te) for te in (neighbours(self.te) if self.te else [None]))
 
-    def is_past_the_fix(self, issue: Issue) -> bool:
+    def earlier_fix(self, issue: Issue) -> str | None:
+        """The release that fixed it, if this TE is that one or a later one."""
         if not (issue.te and self.te) or self.is_near(issue.te):
-            return False
-        return any(
-            Version(r) < Version(self.te) for r in _releases(issue.te) if within(issue.te, r)
-        )
+            return None
+        affected = [release for release in _releases(issue.te) if within(issue.te, release)]
+        earlier = [release for release in affected if Version(release) < Version(self.te)]
+        return (fixed_in(issue.te, earlier[-1]) or self.te) if earlier else None
 
     def narrowed(self, issue: Issue) -> Issue:
         """With only the matches that apply to this TE."""

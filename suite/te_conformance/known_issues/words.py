@@ -45,7 +45,7 @@ OF_THE_STEP = {
     "checkpoint:of_ops_alone": "te.checkpoint gets a module that holds only te.ops",
     "frozen:bias": "its bias is frozen",
     "trained_vectors": "it trains a bias or a norm",
-    "kept_gradients": "its gradients are set to zeros, and never to None",
+    "fresh_gradients": "a backward pass starts with its gradients set to None",
     "saved_tensor_hooks": "it runs under saved-tensor hooks",
     "main_grad": "the trainer moves every gradient to main_grad",
     "main_grad:narrow": "main_grad has the activations' dtype",

@@ -3,17 +3,17 @@
 from argparse import ArgumentTypeError
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
-from te_conformance.cli.known_issues import named
-from te_conformance.known_issues.excuses import Excuses
-from te_conformance.known_issues.jobs import Exposure, Job, Machine
+from te_conformance.known_issues.answers import named
+from te_conformance.known_issues.jobs import Exposure, Job
+from te_conformance.known_issues.stacks import Stack
 from te_conformance.plugin.known_issues import EXCUSES, LISTED
 from te_conformance.plugin.models import CASES
 from te_conformance.report.known_issues import EFFECTS
-from te_conformance.store.known_issues import SERIOUS, SILENT, Issue, shipped
+from te_conformance.store.known_issues import SILENT, Issue, shipped
 from te_conformance.store.models import Model
 from te_conformance.store.results import Check, Present
 
@@ -28,9 +28,8 @@ class Conclusion:
 
     def has_counted(self, check: Check) -> bool:
         """A site's own issues keep a line each."""
-        ours = {issue.id for issue in shipped()}
         met = check.evidence.known_issues if check.outcome == "xfailed" else []
-        return bool(met) and met[0].id in ours
+        return bool(met) and any(issue.id == met[0].id for issue in shipped())
 
 
 @pytest.hookimpl(trylast=True)
@@ -57,7 +56,13 @@ def conclude(config: pytest.Config, checks: Sequence[Check]) -> Conclusion:
             ask = "`te-conformance known-issues --model=FILE --te VERSION` needs none"
             found.lines.append(f"model {model.name}: known issues are not judged without TE; {ask}")
             continue
-        own = _exposures(model, issues, excuses)
+        listed = _exposures(model, issues, stack)
+        gone = [i for i, e in listed if not (e.depends or excuses.standing(i).present)]
+        own = [(issue, exposure) for issue, exposure in listed if issue not in gone]
+        found.lines += [
+            f"model {model.name} is not hit by {issue.id}, whose script finds that bug gone here"
+            for issue in gone
+        ]
         found.problems += _hits(model, own, accepted, failing=True)
         found.lines += [*_hits(model, own, accepted, failing=False), *_undecided(model, own)]
         exposures |= {i.heading: e for i, e in own if not e.depends or i.heading not in exposures}
@@ -89,21 +94,18 @@ def conclude(config: pytest.Config, checks: Sequence[Check]) -> Conclusion:
     return found
 
 
-def _exposures(model: Model, issues: list[Issue], excuses: Excuses) -> list[tuple[Issue, Exposure]]:
-    """On this machine. A hit stands only while the issue's script shows the bug."""
-    stack, seen, job = excuses.stack, model.observed, Job(model)
-    assert stack.te
-    machine = Machine(stack.te, stack.torch, stack.capability, seen.cublas if seen else None)
-    exposures = ((i, job.exposure(i, machine)) for i in issues)
-    return [(i, e) for i, e in exposures if e and (e.depends or excuses.standing(i).present)]
+def _exposures(model: Model, issues: list[Issue], stack: Stack) -> list[tuple[Issue, Exposure]]:
+    job, seen = Job(model), model.observed
+    stack = replace(stack, cublas=seen.cublas if seen else None)
+    return [(issue, found) for issue in issues if (found := job.exposure(issue, stack))]
 
 
 def _hits(
     model: Model, exposures: list[tuple[Issue, Exposure]], accepted: list[str], failing: bool
 ) -> Iterator[str]:
-    for issue in (issue for issue, exposure in exposures if exposure.state == "hits"):
+    for issue, exposure in ((i, e) for i, e in exposures if e.state == "hits"):
         hit = f"is hit by {issue.heading} ({EFFECTS[issue.effect]})"
-        fails = issue.effect in SERIOUS and issue.id not in accepted
+        fails = exposure.stops_the_job(issue, accepted)
         if fails and failing:
             way_out = f"Workaround: {issue.workaround}. Or add --accept-issue={issue.id}"
             yield f"--model: {model.name} {hit}. {way_out}"

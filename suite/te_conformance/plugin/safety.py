@@ -65,16 +65,17 @@ class Safety:
             elif is_check(item):
                 if reason := reason_to_skip(item, error):
                     pytest.skip(reason)
-                known_issues.judge_error(item, error)
+                if FIRST_FAILURE not in item.stash:  # A retry cannot excuse the first failure.
+                    known_issues.judge_error(item, error)
                 self._repeat(item)
             raise
         expect = getattr(item, "funcargs", {}).get("expect")
         if is_check(item) and isinstance(expect, Expectations) and not expect.closest:
             pytest.fail("nothing was measured: the check never called `expect`", pytrace=False)
-        known_issues.judge_pass(item)
         if FIRST_FAILURE in item.stash:
             item.stash[REPEATED] = False
             pytest.fail(f"it passed on a retry, after: {item.stash[FIRST_FAILURE]}", pytrace=False)
+        known_issues.judge_pass(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # After xfail markers have had their say.
     def pytest_runtest_makereport(

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from te_conformance.report.causes import cause_of
 from te_conformance.store.results import Check
@@ -26,8 +26,7 @@ def fitted(verdict: Sequence[str], height: int) -> list[str]:
     """Shortens until it fits: first the later targets' notes, then one kind of reason at a time."""
     lines = list(verdict)
     if len(wrapped(lines)) > height:
-        topics = [line.partition(":")[0] if line.startswith("  ") else line for line in lines]
-        lines = [line for i, line in enumerate(lines) if topics[i] not in topics[:i]]
+        lines = list(_without_repeated_notes(lines))
     for label in _FOLDABLE:
         found = {i: m for i, line in enumerate(lines) if (m := re.match(rf"{label} \((\d+)", line))}
         if len(wrapped(lines)) > height and len(found) > 1:
@@ -35,6 +34,19 @@ def fitted(verdict: Sequence[str], height: int) -> list[str]:
             lines[min(found)] = f"{label} ({total}): {len(found)} reasons; -v lists them"
             lines = [line for i, line in enumerate(lines) if i == min(found) or i not in found]
     return wrapped(lines)
+
+
+def _without_repeated_notes(lines: Iterable[str]) -> Iterator[str]:
+    """Of the indented notes under the targets, only the first on each topic is kept."""
+    heading, topics = "", set()
+    for line in lines:
+        if not line.startswith("  "):
+            heading = line
+        elif heading.startswith("target "):
+            if (topic := line.partition(":")[0]) in topics:
+                continue
+            topics.add(topic)
+        yield line
 
 
 def failure_groups(checks: Sequence[Check]) -> list[list[Check]]:

@@ -66,7 +66,7 @@ class Replay(Strict):
     detail: str = ""
 
 
-class Met(Strict):
+class Excuse(Strict):
     """A known issue that explains a failure."""
 
     id: str
@@ -86,7 +86,7 @@ class Evidence(Strict):
     under_load: list[UnderLoad] = Field(default_factory=list)
     replays: list[Replay] = Field(default_factory=list)
     """One for each attempt."""
-    known_issues: list[Met] = Field(default_factory=list)
+    known_issues: list[Excuse] = Field(default_factory=list)
 
 
 class Check(Strict):

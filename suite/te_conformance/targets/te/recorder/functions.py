@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .layers import Options
 from .log import After
-from .uses import Use, Uses, true
+from .uses import Use, Uses, which_hold
 
 HUGE = 2**31
 # A loss is a few operations above the cross entropy.
@@ -22,7 +22,7 @@ def _loss(logits: Tensor, labels: Tensor, given: Options) -> set[str]:
     group = given.get("dist_process_group")
     transposed = logits.dim() == 3 and logits.transpose(0, 1).is_contiguous()
     strided = not logits.is_contiguous() and logits.stride(-1) == 1
-    return true(
+    return which_hold(
         {
             "reduce_loss": given.get("reduce_loss"),
             "label_smoothing": given.get("label_smoothing"),
@@ -39,7 +39,7 @@ def _loss(logits: Tensor, labels: Tensor, given: Options) -> set[str]:
 
 def _rope(x: Tensor, _: object, given: Options) -> set[str]:
     positions = given.get("start_positions") is not None
-    return true({"fused": given.get("fused"), "start_positions": positions})
+    return which_hold({"fused": given.get("fused"), "start_positions": positions})
 
 
 def _router(logits: Tensor, _: object, given: Options) -> set[str]:
@@ -50,7 +50,7 @@ def _permutation(tokens: Tensor, _: object, given: Options) -> set[str]:
     probs = given.get("merging_probs", given.get("probs"))
     rows = max(len(tokens), given.get("num_out_tokens") or 0)
     learns = probs is not None and probs.requires_grad
-    return true(
+    return which_hold(
         {
             "map_type:index": given.get("map_type") == "index",
             "only_probs_require_grad": learns and not tokens.requires_grad,
@@ -96,7 +96,7 @@ class Functions:
             x, second, *_ = list(given.values())[len(context) :]
             common = {"requires_grad": x.requires_grad, "input:2d": x.dim() == 2}
             common["input:strided"] = not x.is_contiguous()
-            use = self.note(name, FUNCTIONS[name](x, second, given) | true(common))
+            use = self.note(name, FUNCTIONS[name](x, second, given) | which_hold(common))
 
             def after(loss: Any) -> None:
                 self.uses.watch_gradient(loss, [use])
@@ -131,7 +131,7 @@ class Functions:
             "empty_last_tensor": any(sizes) and not sizes[-1],
             "2^31_elements": max(sizes, default=0) >= HUGE,
         }
-        self.note("multi_tensor_applier", true(words))
+        self.note("multi_tensor_applier", which_hold(words))
 
     def on_master_cast(self, model_weights: Any, master_weights: Any, *_: Any, **__: Any) -> None:
         self.uses.add(self.uses.job, ["cast_master_weights_to_fp8"])
@@ -140,7 +140,7 @@ class Functions:
             recipe = _RECIPES.get(type(weight).__name__)
             owned[recipe] = owned.get(recipe, False) or master is not None
         for recipe, some in owned.items():
-            self.note("cast_master_weights_to_fp8", true({"no_shard": not some}), recipe)
+            self.note("cast_master_weights_to_fp8", which_hold({"no_shard": not some}), recipe)
 
     def on_optimizer(self, name: str, optimizer: Any, kwargs: Options) -> None:
         groups = optimizer.param_groups
@@ -163,4 +163,4 @@ class Functions:
             "late_first_gradient": any(map(is_late, groups)),
         }
         dtypes = {f"params_dtype:{str(p.dtype).removeprefix('torch.')}" for p in parameters}
-        self.note(name, true(words) | dtypes)
+        self.note(name, which_hold(words) | dtypes)

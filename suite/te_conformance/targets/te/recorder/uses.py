@@ -22,7 +22,7 @@ def words_of(options: Options) -> set[str]:
     return {name if value is True else f"{name}:{value}" for name, value in options.items()}
 
 
-def true(conditions: Mapping[str, object]) -> set[str]:
+def which_hold(conditions: Mapping[str, object]) -> set[str]:
     return {word for word, holds in conditions.items() if holds}
 
 
@@ -40,8 +40,6 @@ class Use:
     words: set[str] = field(default_factory=set)
     last_pass: set[str] = field(default_factory=set)
     region: int = -1
-    fresh_gradients: bool = False
-    """Whether some backward pass has started from None."""
     margins: set[object] = field(default_factory=set)
     number: int = field(default_factory=lambda: next(_NUMBERS))
     written: object = None
@@ -82,7 +80,7 @@ class Uses:
             recipe, words = layers.open_recipe()[0], words | {"calibrating"}
         words |= words_of(call.options).union(*self.checkpoints) | _of_input(call.x)
         hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
-        words |= true(
+        words |= which_hold(
             {"checkpoint:nested": self.checkpoints[1:], "saved_tensor_hooks": hooks(True)}
         )
         parts = {module: (call.name, _of_attention(call))}
@@ -106,7 +104,7 @@ class Uses:
     def watch_gradient(self, output: Any, uses: list[Use]) -> None:
         def note(gradient: torch.Tensor) -> None:
             for use in uses:
-                self.add(use, true({"gradient:strided": not gradient.is_contiguous()}))
+                self.add(use, which_hold({"gradient:strided": not gradient.is_contiguous()}))
 
         if type(output) is torch.Tensor and output.requires_grad:
             output.register_hook(lambda gradient: self.log.guarded(note, gradient))
@@ -122,7 +120,7 @@ class Uses:
         repeated = use.region == self.regions and "make_graphed_callables" not in words
         changed = bool(recipe and quantized) and recipe != quantized[-1]
         use.margins |= {call.options.get("margin", 0)} if recipe == "delayed" else set()
-        found = true(
+        found = which_hold(
             {
                 "trained": not evaluating,
                 mode: evaluating and (recipe or attends),
@@ -139,7 +137,7 @@ class Uses:
         )
         if (recipe or not evaluating) and use.recipes[-1:] != [recipe or "bf16"]:
             use.recipes.append(recipe or "bf16")
-        use.last_pass = true({"unquantized": not recipe, "evaluation": evaluating})
+        use.last_pass = which_hold({"unquantized": not recipe, "evaluation": evaluating})
         use.region = self.regions
         return found
 
@@ -151,7 +149,7 @@ class Uses:
             others = (owner for owner in self.owners.get(id(p), ()) if owner not in inside)
             main_grad = getattr(p, "main_grad", None)
             stale = id(p) in self.raw_updated and getattr(p, "_transpose_invalid", False)
-            words |= {f"params_dtype:{str(p.dtype).removeprefix('torch.')}"} | true(
+            words |= {f"params_dtype:{str(p.dtype).removeprefix('torch.')}"} | which_hold(
                 {
                     "tied_weights": any(p is q for o in others for q in o.parameters(False)),
                     "quantized_model_init": is_quantized(p),
@@ -164,12 +162,12 @@ class Uses:
                     "partial_tiles": p.dim() == 2 and p.shape[1] % 64,
                 }
             )
-        return words | true({"tensor_parallel": getattr(module, "tp_size", 1) > 1})
+        return words | which_hold({"tensor_parallel": getattr(module, "tp_size", 1) > 1})
 
     def on_parameter(self, owner: nn.Module, parameter: nn.Parameter) -> None:
         self.owners.setdefault(id(parameter), weakref.WeakSet()).add(owner)
         if any(kind.__module__.startswith("transformer_engine.") for kind in type(owner).__mro__):
-            self.add(self.of(owner), true({"device:meta": parameter.is_meta}))
+            self.add(self.of(owner), which_hold({"device:meta": parameter.is_meta}))
 
     def on_checkpoint(self, function: object, *args: object, **kwargs: object) -> After:
         positional, named = (
@@ -182,7 +180,7 @@ class Uses:
         only_ops = of_te and all(home.startswith(_OPS) for home in of_te)
         words = {"checkpoint:keywords": named and not positional}
         words |= {"use_reentrant:False": not kwargs.get("use_reentrant", True)}
-        self.checkpoints.append(true({**words, "checkpoint:of_ops_alone": only_ops}))
+        self.checkpoints.append(which_hold({**words, "checkpoint:of_ops_alone": only_ops}))
         return lambda _: self.checkpoints.__delitem__(-1)
 
     def on_region(self, *_: object, **__: object) -> None:
@@ -191,7 +189,7 @@ class Uses:
     def on_state_dict(self, module: nn.Module, *_: object, **__: object) -> None:
         use = self.of(module)
         dropped = "unquantized" in use.last_pass and "delayed" in use.recipes
-        self.add(use, true({"state_dict": True, "state_dict:after_unquantized": dropped}))
+        self.add(use, which_hold({"state_dict": True, "state_dict:after_unquantized": dropped}))
 
     def on_load(self, module: nn.Module, state: Options, prefix: str, *_: object) -> None:
         use = self.of(module)
@@ -201,7 +199,7 @@ class Uses:
             if p.dim() == 2
         )
         words = {"resume": f"{prefix}_extra_state" in state or _kind(module)}
-        self.add(use, true({**words, "resume:before_first_pass": recast and not use.of}))
+        self.add(use, which_hold({**words, "resume:before_first_pass": recast and not use.of}))
 
     def on_pickling(self, module: nn.Module, *_: object) -> None:
         self.add(self.of(module), ["copied"])
@@ -219,7 +217,7 @@ class Uses:
                     "fsdp2:one_block": max(shard.sharded_size) <= 128,
                     "several_ranks": group.mesh_info.shard_mesh_size > 1,
                 }
-                self.add(self.of(shard._module_info.module), true(words))
+                self.add(self.of(shard._module_info.module), which_hold(words))
 
     def on_step(self, fused_adam_updates: set[int]) -> None:
         for module, use in list(self.modules.items()):
@@ -233,7 +231,7 @@ class Uses:
                 "main_grad": trained and all(moved),
                 "no_grad:before_update": "evaluation" in use.last_pass,
             }
-            self.add(use, true(words))
+            self.add(use, which_hold(words))
         if self.clones:  # One that is converted and dropped at once does no harm.
             self.add(self.job, ["clone"])
         self.backward_passes = 0
@@ -243,10 +241,9 @@ class Uses:
         self.backward_passes += 1
         for module, use in list(self.modules.items()):
             if "make_graphed_callables" in use.words:
-                kept = all(p.grad is not None for p in module.parameters() if _is_trained(p))
-                use.fresh_gradients |= not kept
-                words = {"microbatches": self.backward_passes > 1}
-                self.add(use, true({**words, "kept_gradients": not use.fresh_gradients}))
+                fresh = any(p.grad is None for p in module.parameters() if _is_trained(p))
+                words = {"microbatches": self.backward_passes > 1, "fresh_gradients": fresh}
+                self.add(use, which_hold(words))
 
 
 def is_evaluating(module: nn.Module) -> bool:
@@ -288,13 +285,13 @@ def _linear_ops(module: Any) -> Iterator[tuple[nn.Module, tuple[str, set[str]]]]
             ),
             "delay_wgrad_compute": any(store.delay_wgrad_compute() for store in stores),
         }
-        yield op, (f"ops.{kind}", true(words))
+        yield op, (f"ops.{kind}", which_hold(words))
 
 
 def _of_input(x: Any) -> set[str]:
     if not torch.is_tensor(x):
         return set()
-    return true(
+    return which_hold(
         {
             "input:2d": x.dim() == 2,
             "input:strided": not x.is_contiguous(),
@@ -319,9 +316,9 @@ def _of_attention(call: Call) -> set[str]:
         "gaps": padded is not None and padded is not given("cu_seqlens_q"),
         "qk_norm:wider": len(dtypes) > 1 and "torch.autocast" not in call.uses,
     }
-    return {f"attn_mask_type:{mask}", f"qkv_format:{layout}"} | true(words)
+    return {f"attn_mask_type:{mask}", f"qkv_format:{layout}"} | which_hold(words)
 
 
 def _backend(te: Any) -> set[str]:
     chosen = te.DotProductAttention.__init__.__globals__["_attention_backends"]
-    return true({f"backend:{n}": chosen[f"use_{n}_attention"] for n in ("fused", "unfused")})
+    return which_hold({f"backend:{n}": chosen[f"use_{n}_attention"] for n in ("fused", "unfused")})
