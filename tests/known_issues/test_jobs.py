@@ -79,7 +79,7 @@ def test_calls_that_were_not_seen_leave_everything_open():
 def test_a_named_gap_narrows_no_other(other_gap, stays_open):
     gaps = ["calls of apply_rotary_pos_emb inside torch.compile", other_gap]
     model = captured("bf16", whole=False).model_copy(update={"not_covered": gaps})
-    assert ("ops-quantize-fails-with-fp8-parameters" in exposures(model)) == stays_open
+    assert ("ops-linear-without-bias-does-not-load" in exposures(model)) == stays_open
 
 
 def test_a_config_is_hit_by_nothing_and_says_nothing_of_training():
