@@ -15,8 +15,8 @@ from te_conformance.audit import Guard, uniform_plan
 from te_conformance.report.timings import aligned
 from te_conformance.spec import DELAYED
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads.gpt import GPT, SMALL
-from te_conformance.workloads.training import Trainer
+from te_conformance.workloads.language.gpt import GPT, SMALL
+from te_conformance.workloads.language.training import Trainer
 
 SEEDS, SHOCK_STEP, SHOCK = range(5), 40, 2.0**20
 AFTERWARDS = slice(SHOCK_STEP + 1, SHOCK_STEP + 41)

@@ -16,8 +16,8 @@ from te_conformance.audit import Watch
 from te_conformance.report.timings import aligned
 from te_conformance.spec import DELAYED, FP32
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads.gpt import GPT, SMALL, STANDARD
-from te_conformance.workloads.training import Trainer
+from te_conformance.workloads.language.gpt import GPT, SMALL, STANDARD
+from te_conformance.workloads.language.training import Trainer
 
 ROUNDS, STEPS = 9, 10
 GPU = torch.cuda.is_available()

@@ -11,7 +11,7 @@ from simulated_gpu import devices
 from te_conformance.machine import detection
 from te_conformance.spec import DELAYED
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads.training_stack import TrainingStack
+from te_conformance.workloads.modules.training_stack import TrainingStack
 
 
 def gpu(*shape, **options):

@@ -101,7 +101,7 @@ def _plant(kind):
 def _soak_at(tflops):
     """Small GEMMs that take a made-up time, and leave the CPU to others."""
     from te_conformance.targets.scaled_mm import block_gemm
-    from te_conformance.workloads import known_products, soak
+    from te_conformance.workloads.hardware import known_products, soak
 
     side, depth = known_products.SHAPES["cpu"] = (128, 256)
     multiply, now = known_products.KnownProduct.__call__, SimpleNamespace(seconds=0.0)
@@ -123,7 +123,7 @@ def pytest_cmdline_main():
     from te_conformance.machine import inventory
     from te_conformance.plugin import session
     from te_conformance.report import pages
-    from te_conformance.workloads import replica
+    from te_conformance.workloads.hardware import replica
 
     def describe(cpu_only):
         uuid, machine = inventory.visible()[0].uuid, machines.MACHINES["TE absent"]
@@ -145,6 +145,6 @@ def pytest_cmdline_main():
 if "NODE" in os.environ:
     GPUS = json.loads(os.environ["NODE"])
     fake_nvml.install(pytest.MonkeyPatch(), **answers(GPUS))
-    if rank := sys.modules.get("te_conformance.workloads.all_reduce"):
+    if rank := sys.modules.get("te_conformance.workloads.distributed.all_reduce"):
         rank.DEVICE, rank.BACKEND, rank.ELEMENTS, rank.ROUNDS = "cpu", "gloo", (256,), 2
         _plant(GPUS[int(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(sys.argv[1])][8])])

@@ -135,7 +135,7 @@ def covering(module, recipes, level, covered):
 
 
 def examples(match):
-    """The smallest rows that a refusal or a known fault applies to, so that it is still seen."""
+    """The smallest rows that a refusal or a known issue applies to, so that it is still seen."""
     wanted = [entry for entry in match.options if not entry.startswith("!")]
     choices = [[name for name in OPTIONS if Row("", "", (name,)).has(entry)] for entry in wanted]
     for module, recipe in product(MODULES, [*PHASES[0], *PHASES[1]]):

@@ -22,8 +22,8 @@ from te_conformance.spec.te_names import SPELLINGS, recipe_call
 from te_conformance.store import known_issues, unsupported
 from te_conformance.store.unsupported import Unsupported
 from te_conformance.targets.te import TeTarget
-from te_conformance.workloads.grid_blocks import arguments_of
-from te_conformance.workloads.grid_search import Search
+from te_conformance.workloads.grid.blocks import arguments_of
+from te_conformance.workloads.grid.search import Search
 
 te = import_module("transformer_engine.pytorch")
 VERSION = import_module("transformer_engine").__version__

@@ -19,3 +19,7 @@ def folder_of(release):
     if not (CACHE / f"te-{release}").is_dir():
         subprocess.run([ROOT / "ci/te-on-cpu", release, "--version"], check=True)
     return CACHE / f"te-{release}"
+
+
+if __name__ == "__main__":
+    print(*RELEASES)

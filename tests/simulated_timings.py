@@ -13,7 +13,7 @@ from statistics import median
 from te_conformance.store.baselines import Conditions, Entry, Run
 from te_conformance.timing import verdict as timing
 from te_conformance.timing.catalogue import CATALOGUE
-from te_conformance.timing.workloads import BlockStep, CoreAttention, GroupedGemm, Step
+from te_conformance.timing.workloads import BlockStep, CoreAttention, GroupedGemm, TrainingStep
 
 CONDITIONS = Conditions(stack={"TE": "2.5"}, flags={}, seed=1, host_cpu="A", power_limit_w=700)
 
@@ -74,7 +74,7 @@ def is_slower(rng, spread, slowdown, baseline_runs, exclusive):
 def steps_among_benchmarks(level):
     """For each benchmark of a run on an 80 GiB card, whether it is a step. Two targets run each."""
     return 2 * [
-        isinstance(each.workload, Step)
+        isinstance(each.workload, TrainingStep)
         for each in CATALOGUE
         if each.device == "cuda" and each.gib[0] <= 80 < each.gib[1]
         if level == "full" or not each.full

@@ -27,8 +27,8 @@ from te_conformance.spec import (
     TransformerLayer,
 )
 from te_conformance.targets.base import Target, lacking
-from te_conformance.workloads import comparing
-from te_conformance.workloads.problems import Data
+from te_conformance.workloads.modules import comparing
+from te_conformance.workloads.modules.problems import Data
 
 __all__ = [
     "BF16",

@@ -11,6 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, NamedTuple
 
+NEIGHBOURS = "TE_CONFORMANCE_NEIGHBOURS"
+"""The variable that tells a run how many others share its host."""
 Child = subprocess.Popen[bytes]
 
 # A process that is stuck in the driver cannot be killed, so do not wait for it.

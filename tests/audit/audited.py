@@ -11,7 +11,7 @@ from torch import nn
 from te_conformance.audit import Budget, Plan
 from te_conformance.targets import te
 from te_conformance.targets.registry import TARGETS
-from te_conformance.workloads.gpt import Size
+from te_conformance.workloads.language.gpt import Size
 
 WIDTH = 64
 TINY_GPT = Size("tiny", 64, heads=2, layers=1, length=16, batch=16, learning_rate=5e-3, steps=50)

@@ -10,8 +10,8 @@ from torch import nn
 from te_conformance import spec
 from te_conformance.audit import AuditError, Watch, apply, uniform_plan, verify
 from te_conformance.reference import formats, scaling
-from te_conformance.workloads.gpt import GPT
-from te_conformance.workloads.training import Trainer
+from te_conformance.workloads.language.gpt import GPT
+from te_conformance.workloads.language.training import Trainer
 
 
 def distance(got, wanted):

@@ -24,7 +24,7 @@ from audited import (
 from te_conformance import spec
 from te_conformance.audit import AuditError, Guard, uniform_plan
 from te_conformance.audit.hysteresis import LayerState, LossTrend
-from te_conformance.workloads.ranks import Ranks
+from te_conformance.workloads.distributed.ranks import Ranks
 
 SHOCK_STEP = 15
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from te_conformance import spec
 from te_conformance.audit import AuditError, Budget, Plan, make_plan, search, uniform_plan, verify
 from te_conformance.store.files import BadFile
-from te_conformance.workloads.gpt import GPT
-from te_conformance.workloads.training import Trainer
+from te_conformance.workloads.language.gpt import GPT
+from te_conformance.workloads.language.training import Trainer
 
 
 def cheapest(harm, flops, spends):

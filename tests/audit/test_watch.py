@@ -24,8 +24,8 @@ from torch.utils.checkpoint import checkpoint
 from te_conformance import spec
 from te_conformance.audit import AuditError, Watch, apply, readings, uniform_plan, watching
 from te_conformance.reference import formats, scaling
-from te_conformance.workloads.gpt import GPT
-from te_conformance.workloads.training import Trainer
+from te_conformance.workloads.language.gpt import GPT
+from te_conformance.workloads.language.training import Trainer
 
 
 def watched(model, data, region=nullcontext, **options):

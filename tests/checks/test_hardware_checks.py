@@ -13,9 +13,9 @@ from te_conformance.reference.accumulator import ADA, BLACKWELL, HOPPER, Accumul
 from te_conformance.reference.formats import E4M3, E5M2, FORMATS
 from te_conformance.spec import BF16, FP16, FP32, IN_BLOCKS
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads import soak
-from te_conformance.workloads.known_products import IN_FP8, SHAPES, KnownProduct, mode_of
-from te_conformance.workloads.probe import Adder, probe
+from te_conformance.workloads.hardware import soak
+from te_conformance.workloads.hardware.known_products import IN_FP8, SHAPES, KnownProduct, mode_of
+from te_conformance.workloads.hardware.probe import Adder, probe
 
 OTHERS = [Accumulator(8, 10, 10, 64), Accumulator(64, 17, 17, 256), replace(HOPPER, promotion=None)]
 
@@ -42,7 +42,7 @@ def test_the_probe_tells_the_architectures_and_this_cpu_apart():
 
 A_CONFIRMED_HOPPER = """
 from te_conformance.reference.accumulator import HOPPER
-from te_conformance.workloads import probe
+from te_conformance.workloads.hardware import probe
 probe.published = lambda capability: probe.Adder.of(HOPPER)
 
 def pytest_runtest_setup(item):

@@ -18,7 +18,7 @@ import megatron_client as client
 from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 
 from te_conformance.targets.te import TeTarget
-from te_conformance.workloads import megatron, sequences
+from te_conformance.workloads.language import megatron, sequences
 
 SIZE = replace(megatron.RESUMED, batch=client.BATCH)
 RECOMPUTE = {

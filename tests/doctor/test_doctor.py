@@ -11,8 +11,9 @@ import fake_nvml
 from machines import H100, MACHINES
 from support import command
 from te_conformance import cli
-from te_conformance.doctor import compilers, trial
+from te_conformance.doctor import trial
 from te_conformance.doctor.findings import Finding
+from te_conformance.machine import compilers
 from te_conformance.machine.description import TeInstall
 from te_conformance.machine.install_failures import likely_cause
 

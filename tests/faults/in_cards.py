@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from faults.fault import SCALED_MM, TE_PYTHON, TORCH, TORCH_TARGET, fault, wrap
-from te_conformance.workloads.known_products import SHAPES
+from te_conformance.workloads.hardware.known_products import SHAPES
 
 _TARGET = "te_conformance.targets.scaled_mm"
 in_fp8 = fault(SCALED_MM, "torch:_scaled_mm", "test_soak")

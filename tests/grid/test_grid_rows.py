@@ -70,3 +70,9 @@ def test_shipped_issues_name_modules_and_options_that_exist():
             globs = [glob for entry in match.options for glob in entry.lstrip("!").split("|")]
             assert all(map(everything.has, globs)), issue.id
             assert set(match.modules) <= set(MODULES), issue.id
+
+
+@pytest.mark.parametrize("pattern", ["chekpoint", "checkpoint|chekpoint:*"])
+def test_a_pattern_that_matches_no_option_is_an_error(pattern):
+    with pytest.raises(LookupError, match="chekpoint"):
+        Row("Linear", "bf16").has(pattern)

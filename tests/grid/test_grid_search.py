@@ -1,4 +1,4 @@
-"""Failures shrink, and neither a known fault nor a refusal hides another."""
+"""Failures shrink, and neither a known issue nor a refusal hides another."""
 
 import re
 from contextlib import nullcontext
@@ -16,8 +16,8 @@ from te_conformance.store.known_issues import Issue, Match
 from te_conformance.store.results import Check
 from te_conformance.store.unsupported import Entry, Unsupported
 from te_conformance.targets.base import Missing
-from te_conformance.workloads import grid_pairs, grid_search
-from te_conformance.workloads.grid_training import Trace
+from te_conformance.workloads.grid import pairs, search
+from te_conformance.workloads.grid.training import Trace
 
 ROW = Row.parse("Linear-current-bias:False+name:block+no_grad+resume+tied_weights")
 TARGET = SimpleNamespace(device=torch.device("cpu"), repeatable=nullcontext)
@@ -39,9 +39,9 @@ def examine(monkeypatch):
                 raise error
             return [Measure("fine", 0, "", high=0), *(Measure(f, 1, "", high=0) for f in met)]
 
-        monkeypatch.setattr(grid_search, "judge_row", judge)
-        monkeypatch.setattr(grid_search, "judge_repeat", lambda *args: [])
-        return grid_search.Search(TARGET, 0, excuses(*issues), LISTED).examine(row)
+        monkeypatch.setattr(search, "judge_row", judge)
+        monkeypatch.setattr(search, "judge_repeat", lambda *args: [])
+        return search.Search(TARGET, 0, excuses(*issues), LISTED).examine(row)
 
     return with_faults
 
@@ -97,9 +97,9 @@ def test_kernels_that_do_not_repeat_are_a_cause_of_their_own(monkeypatch, repeat
         trace = Trace({"output": torch.ones(4) + error})
         return SimpleNamespace(run=lambda: trace, trace=trace)
 
-    monkeypatch.setattr(grid_pairs, "Training", training)
-    monkeypatch.setattr(grid_pairs, "_against_the_reference", lambda *args: [])
-    failure = grid_search.Search(TARGET, 0, excuses(), LISTED).examine(ROW).failure
+    monkeypatch.setattr(pairs, "Training", training)
+    monkeypatch.setattr(pairs, "_against_the_reference", lambda *args: [])
+    failure = search.Search(TARGET, 0, excuses(), LISTED).examine(ROW).failure
     assert "allowed at most 0" in failure
     assert re.search(r"the two runs are 0.0009\d of their norm apart", failure)
     assert ("--row=Linear-current-resume" in failure) == repeats

@@ -11,7 +11,7 @@ from te_conformance.reference.arithmetic import Ideal
 from te_conformance.reference.formats import E2M1, E4M3, truncate
 from te_conformance.spec import BF16, CURRENT, FP32, NVFP4
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads.linear_gemms import _sample, judge_each_element
+from te_conformance.workloads.modules.linear_gemms import _sample, judge_each_element
 
 CASES = {case.label: case for case in LINEAR}
 TARGET = TorchTarget(torch.device("cpu"))

@@ -13,7 +13,7 @@ from te_conformance.judge.modules import judge_module
 from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.spec import CURRENT, Recipe
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads import sequences
+from te_conformance.workloads.language import sequences
 
 
 @pytest.fixture(scope="module", params=[c for c in FUSED if c.label == "plain"], ids=str)

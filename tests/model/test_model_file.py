@@ -8,7 +8,7 @@ from test_configs import CONFIGS
 from machines import H100, MACHINES
 from support import ROOT
 from te_conformance.capture.logs import representative
-from te_conformance.plugin.model_cases import Cases
+from te_conformance.plugin.model_cases import ModelCases
 from te_conformance.report import models
 from te_conformance.spec.models import SizedRow
 from te_conformance.store import configs
@@ -126,7 +126,7 @@ def test_the_checked_share_counts_flops_and_names_the_rest():
     ids=["H100", "MIG", "CPU"],
 )
 def test_a_layer_that_is_too_big_is_skipped_by_name(machine, wanted):
-    cases = Cases([configs.derive(CONFIGS["Llama 3 8B"], configs.Job())], machine)
+    cases = ModelCases([configs.derive(CONFIGS["Llama 3 8B"], configs.Job())], machine)
     assert [case.skip for case in cases.values("model_gemm").values() if case.skip] == wanted
 
 

@@ -10,7 +10,7 @@ from test_model_file import content, model
 from support import run_pytest
 from te_conformance.store import results
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads import linear_gemms, model_layers
+from te_conformance.workloads.modules import linear_gemms, model_layers
 
 SMALL = Path(__file__).with_name("configs") / "small.json"
 OURS = content({"name": "<b>up", "calls": 3}, {"name": "down", "in_features": 96, "recipe": None})

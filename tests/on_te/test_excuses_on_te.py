@@ -18,8 +18,8 @@ from te_conformance.spec.grid import Row
 from te_conformance.store.known_issues import shipped
 from te_conformance.store.unsupported import Unsupported
 from te_conformance.targets.te import TeTarget
-from te_conformance.workloads.grid_blocks import Block
-from te_conformance.workloads.grid_search import Search
+from te_conformance.workloads.grid.blocks import Block
+from te_conformance.workloads.grid.search import Search
 
 pytestmark = [needs_newest_te, pytest.mark.filterwarnings("ignore")]
 

@@ -11,7 +11,7 @@ import torch
 from te_conformance.spec import DELAYED, Linear
 from te_conformance.spec.models import Sized
 from te_conformance.targets import te
-from te_conformance.workloads import recording
+from te_conformance.workloads.recording import recorder, replayer
 
 pytestmark = pytest.mark.skipif(
     not te.probe(has_gpu=False).simulated, reason="TE does not run here: use ci/te-on-cpu"
@@ -53,15 +53,15 @@ def target(monkeypatch):
 
 
 def test_what_te_stores_replays(target):
-    assert recording.replay(target, LAYER, recording.record(target, LAYER, 0)).summary.outcome == (
+    assert replayer.replay(target, LAYER, recorder.record(target, LAYER, 0)).summary.outcome == (
         "identical"
     )
 
 
 @pytest.mark.parametrize("cause", ALTERED)
 def test_an_altered_state_is_refused_by_name_and_never_run(target, tmp_path, cause):
-    recorded, content = recording.record(target, LAYER, 0), ALTERED[cause](str(tmp_path / "made"))
+    recorded, content = recorder.record(target, LAYER, 0), ALTERED[cause](str(tmp_path / "made"))
     recorded["model"]["_extra_state"] = torch.tensor(list(content), dtype=torch.uint8)
-    with pytest.raises(recording.DoesNotLoad, match=f"_extra_state: .*{cause}"):
-        recording.replay(target, LAYER, recorded)
+    with pytest.raises(replayer.DoesNotLoad, match=f"_extra_state: .*{cause}"):
+        replayer.replay(target, LAYER, recorded)
     assert os.listdir(tmp_path) == []

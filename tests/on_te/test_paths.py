@@ -13,8 +13,8 @@ from te_conformance.spec import BF16
 from te_conformance.spec.attention import Batch, Call, Core
 from te_conformance.spec.grid import Row
 from te_conformance.targets.te import TeTarget
-from te_conformance.workloads import attention
-from te_conformance.workloads.grid_pairs import judge_row
+from te_conformance.workloads.attention import dot_product
+from te_conformance.workloads.grid.pairs import judge_row
 
 pytestmark = [needs_newest_te, pytest.mark.skipif(CARD is None, reason="it needs --card=h100")]
 
@@ -58,7 +58,7 @@ def test_flash_attention_runs_and_a_wrong_one_is_caught(te, monkeypatch):
 
     def passes():
         with te.attention_backend("flash"):
-            measures = attention.compare(
+            measures = dot_product.compare(
                 te, Core(), [Call(Batch("sbhd", (64,)), "causal")], BF16, 0
             )
         return all(measure.passed for measure in measures)

@@ -41,7 +41,7 @@ def test_a_known_fault_is_named_and_a_stale_pattern_reported(run):
     done = run(FILE + stale, "-pfaults.plugin", "-k", "torch-Linear-smallest")
     assert done.status == 0
     assert (
-        "known fault (2): our cuBLAS is patched (torch >=2.7, https://example.org/1)" in done.output
+        "known issue (2): our cuBLAS is patched (torch >=2.7, https://example.org/1)" in done.output
     )
     assert "known issue matches no check: test_gone" in done.output
 

@@ -74,7 +74,7 @@ def test_a_known_issue_covers_them(run, tmp_path):
     (tmp_path / "known.toml").write_text(issue)
     source = KERNEL + "def test_broken(target): assert False"
     done = run(source, "my_checks.py", "--target=torch", "--known-issues=known.toml")
-    assert (done.status, "known fault (1): our fork" in done.output) == (0, True)
+    assert (done.status, "known issue (1): our fork" in done.output) == (0, True)
 
 
 def test_one_that_kills_its_worker_is_not_blamed_on_the_card(run):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from te_conformance.reference.arithmetic import Exact
 from te_conformance.reference.modules import ACTIVATIONS
 from te_conformance.spec import TransformerLayer
-from te_conformance.workloads.problems import Data, draw
+from te_conformance.workloads.modules.problems import Data, draw
 
 
 @pytest.mark.parametrize("mask", ["causal", "no_mask", "padding"])

@@ -54,14 +54,14 @@ def test_every_timing_of_a_gpu_fits_one_table():
 def test_a_long_verdict_folds_known_faults_first():
     verdict = [
         "PASSED",
-        *(f"known fault (2): {n}" for n in range(9)),
+        *(f"known issue (2): {n}" for n in range(9)),
         "skipped (1): a",
         "skipped (1): b",
     ]
     assert terminal.fitted(verdict, 12) == verdict
     assert terminal.fitted(verdict, 5) == [
         "PASSED",
-        "known fault (18): 9 reasons; -v lists them",
+        "known issue (18): 9 reasons; -v lists them",
         *verdict[-2:],
     ]
 

@@ -8,7 +8,7 @@ import pytest
 
 from support import ROOT, command, python, run_pytest
 from te_conformance.cli import main
-from te_conformance.repro.scripts import TEMPLATES, Case, NoScript, script
+from te_conformance.repro.scripts import TEMPLATES, FailedCheck, NoScript, script
 from te_conformance.repro.sources import Quoter, pruned
 from te_conformance.spec.grid import Row
 from te_conformance.store import results
@@ -18,7 +18,7 @@ import torch
 scaled_mm = torch._scaled_mm
 torch._scaled_mm = lambda *args, **options: scaled_mm(*args, **options) * 1.01
 """
-ROW = Case("test_grid", {"row": Row.parse("Linear-delayed-microbatches+checkpoint+resume")})
+ROW = FailedCheck("test_grid", {"row": Row.parse("Linear-delayed-microbatches+checkpoint+resume")})
 
 
 def imported(text):
@@ -55,7 +55,7 @@ def test_a_failed_run_leaves_a_script_that_exits_1_while_the_fault_is_there(tmp_
 def test_a_failed_row_gives_the_script_of_its_shrunk_options():
     failure = "output: got 2\nfewest options that fail: --row=Linear-delayed-checkpoint"
     whole = script(ROW, [])
-    shrunk = script(Case("test_cuda_graphs_equal_eager", {}, failure=failure), [])
+    shrunk = script(FailedCheck("test_cuda_graphs_equal_eager", {}, failure=failure), [])
     assert imported(whole) == imported(shrunk) == {"torch", "transformer_engine"}
     assert ("load_state_dict" in whole, "load_state_dict" in shrunk) == (True, False)
     assert "te.checkpoint(" in shrunk
@@ -71,7 +71,7 @@ def test_a_failures_text_stays_a_comment(text):
 
 def test_a_check_of_several_ranks_says_why_it_has_none():
     with pytest.raises(NoScript, match="several ranks"):
-        script(Case("test_a_sharded_linear_equals_the_whole", {}), [])
+        script(FailedCheck("test_a_sharded_linear_equals_the_whole", {}), [])
 
 
 def test_each_template_is_named_after_a_check():
@@ -96,10 +96,10 @@ def test_an_unknown_id_gets_the_nearest(capsys):
 
 def test_a_quoted_definition_comes_once_and_after_what_it_uses():
     quote = Quoter()
-    text = quote("workloads.grid_blocks", "drawn_weight")
+    text = quote("workloads.grid.blocks", "drawn_weight")
     assert text.index("def gaussian") < text.index("def drawn_weight")
     assert {"import torch", "import zlib"} <= quote.imports
-    assert quote("workloads.grid_blocks", "gaussian") == ""
+    assert quote("workloads.grid.blocks", "gaussian") == ""
 
 
 def test_what_a_script_does_not_use_is_dropped():

@@ -13,11 +13,12 @@ from te_conformance.timing.workloads import (
     Generation,
     GroupedGemm,
     Pass,
-    Step,
+    TrainingStep,
     Update,
 )
-from te_conformance.workloads import gpt, megatron, soak
-from te_conformance.workloads.permuting import Dispatch
+from te_conformance.workloads.experts.permuting import Dispatch
+from te_conformance.workloads.hardware import soak
+from te_conformance.workloads.language import gpt, megatron
 
 _TIMED_GPT = replace(gpt.SMALL, layers=1, batch=2)
 _BY_NAME = {"side": 128, "repeats": 10, "routed_tokens": 21}
@@ -27,7 +28,17 @@ def shrink_constants():
     soak.SHAPES["cuda"] = soak.SHAPES["cpu"]
     timer.L2_FLUSH_BYTES, timer.KERNEL_WARMUP, timer.KERNEL_DURATION = 4, 1e-9, 1e-9
     timer.HOST_ROUNDS = 1
-    for kind in (BlockStep, Cast, CoreAttention, Gemm, Generation, GroupedGemm, Pass, Step, Update):
+    for kind in (
+        BlockStep,
+        Cast,
+        CoreAttention,
+        Gemm,
+        Generation,
+        GroupedGemm,
+        Pass,
+        TrainingStep,
+        Update,
+    ):
         kind.rounds = replace(kind.rounds, warmup=1, timed=3)
 
 
@@ -35,7 +46,7 @@ def shrunk(name, value):
     match value:
         case gpt.Size():
             return gpt.SMALL
-        case Step() | Generation():
+        case TrainingStep() | Generation():
             return replace(value, size=_TIMED_GPT)
         case BlockStep():
             return replace(value, size=replace(megatron.RESUMED, layers=1, triton=False))

@@ -6,8 +6,8 @@ from te_conformance.spec import DELAYED
 from te_conformance.targets.scaled_mm import TorchTarget
 from te_conformance.timing.catalogue import CATALOGUE
 from te_conformance.timing.workloads import Gemm, Pass
-from te_conformance.workloads.gpt import GPT, STANDARD
-from te_conformance.workloads.training import Trainer
+from te_conformance.workloads.language.gpt import GPT, STANDARD
+from te_conformance.workloads.language.training import Trainer
 
 # Like CUDA, the meta device refuses to mix with CPU tensors; and no value can be read back from it.
 META = TorchTarget(torch.device("meta"))

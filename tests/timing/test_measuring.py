@@ -10,8 +10,8 @@ from machines import NO_DRIVER
 from te_conformance.spec import BF16, FP32
 from te_conformance.targets.scaled_mm import TorchTarget
 from te_conformance.timing import measuring
-from te_conformance.timing.workloads import Job, Step, Workload
-from te_conformance.workloads import gpt
+from te_conformance.timing.workloads import Job, TrainingStep, Workload
+from te_conformance.workloads.language import gpt
 
 CPU = TorchTarget(torch.device("cpu"))
 TINY = replace(gpt.SMALL, layers=1, batch=1)
@@ -98,7 +98,7 @@ def test_only_a_timed_step_draws_its_weights_on_the_device(monkeypatch):
     monkeypatch.setattr(
         torch, "Generator", lambda device="cpu": asked.append(device) or generator()
     )
-    Step("step", BF16, TINY).prepare(meta, seed=0)
+    TrainingStep("step", BF16, TINY).prepare(meta, seed=0)
     assert asked[0] == meta.device
     gpt.GPT(meta, TINY, BF16, seed=0)
     assert asked[-1] == "cpu"

@@ -9,7 +9,8 @@ from te_conformance.judge.replays import judge_result
 from te_conformance.spec import BF16, DELAYED, Linear, TransformerLayer
 from te_conformance.spec.models import Sized
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads import packing, problems, recording
+from te_conformance.workloads.modules import problems
+from te_conformance.workloads.recording import packing, recorder, replayer
 
 TARGET = TorchTarget(torch.device("cpu"))
 LINEAR = Sized(Linear(128, 128), 128, DELAYED)
@@ -19,12 +20,12 @@ SAMPLED = Sized(Linear(272, 256), 16, DELAYED)
 
 def recorded(layer):
     TARGET.reset()
-    return recording.unpacked(packing.pack(recording.record(TARGET, layer, seed=1)), layer)
+    return recorder.unpacked(packing.pack(recorder.record(TARGET, layer, seed=1)), layer)
 
 
 def replayed(layer, tree):
     TARGET.reset()
-    return recording.replay(TARGET, layer, tree).summary
+    return replayer.replay(TARGET, layer, tree).summary
 
 
 def round_differently(monkeypatch):
@@ -76,7 +77,7 @@ def test_changed_state_is_named(change, named):
 def test_a_refused_checkpoint_comes_with_the_reason_and_the_way_out():
     tree = recorded(LINEAR)
     tree["model"]["renamed"] = tree["model"].pop("bias")
-    with pytest.raises(recording.DoesNotLoad, match=r"model is refused: .*renamed.* Way out: load"):
+    with pytest.raises(replayer.DoesNotLoad, match=r"model is refused: .*renamed.* Way out: load"):
         replayed(LINEAR, tree)
 
 
@@ -92,4 +93,4 @@ def test_the_size_of_a_gradient_that_is_only_rounding_is_free():
 
 def test_a_case_without_steps_is_refused():
     with pytest.raises(ValueError, match="other parts"):
-        recording.unpacked(packing.pack(recorded(LINEAR) | {"steps": []}), LINEAR)
+        recorder.unpacked(packing.pack(recorded(LINEAR) | {"steps": []}), LINEAR)

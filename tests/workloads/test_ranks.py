@@ -5,7 +5,7 @@ import os
 import pytest
 
 import rank_work
-from te_conformance.workloads.ranks import RankFailure, Ranks
+from te_conformance.workloads.distributed.ranks import RankFailure, Ranks
 
 
 @pytest.mark.parametrize(

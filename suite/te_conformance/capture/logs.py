@@ -10,7 +10,8 @@ from typing import Any
 
 import pydantic
 
-from te_conformance.store.models import FORMAT, MOST_LAYERS, Call, Layer, Model, Observed, Use
+from te_conformance.store.layers import Layer
+from te_conformance.store.models import FORMAT, MOST_LAYERS, Call, Model, Observed, Use
 
 MOST_TOKEN_COUNTS = 3
 MOST_NAMES = 3

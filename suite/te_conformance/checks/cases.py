@@ -27,9 +27,9 @@ from te_conformance.spec import (
     TransformerLayer,
 )
 from te_conformance.targets.base import Target
-from te_conformance.workloads import comparing
-from te_conformance.workloads.gpt import SMALL, STANDARD
-from te_conformance.workloads.problems import Data, Problem
+from te_conformance.workloads.language.gpt import SMALL, STANDARD
+from te_conformance.workloads.modules import comparing
+from te_conformance.workloads.modules.problems import Data, Problem
 
 
 @dataclass(frozen=True)

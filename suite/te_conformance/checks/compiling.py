@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from te_conformance.doctor import compilers
+from te_conformance.machine import compilers
 from te_conformance.machine.description import Machine
 
 

@@ -16,19 +16,19 @@ from te_conformance.spec import Precision
 from te_conformance.store.results import Evidence, Operand, Training
 from te_conformance.store.unsupported import Unsupported
 from te_conformance.targets.base import Parts, Target
-from te_conformance.workloads.gpt import GPT, Size
-from te_conformance.workloads.grid_search import Search
-from te_conformance.workloads.master_weights import one_rank
-from te_conformance.workloads.megatron import (
+from te_conformance.workloads.distributed.ranks import Ranks
+from te_conformance.workloads.grid.search import Search
+from te_conformance.workloads.language.gpt import GPT, Size
+from te_conformance.workloads.language.megatron import (
     TRAINED,
     MegatronGPT,
     MegatronTrainer,
     Setup,
     TrainedAs,
 )
-from te_conformance.workloads.ranks import Ranks
-from te_conformance.workloads.training import SEED, Run, Trained, Trainer, train
-from te_conformance.workloads.training_stack import StackBuilder
+from te_conformance.workloads.language.training import SEED, Run, Trained, Trainer, train
+from te_conformance.workloads.modules.training_stack import StackBuilder
+from te_conformance.workloads.update.master_weights import one_rank
 
 TrainOnce = Callable[[Size, Precision | Setup, Callable[[], Trainer]], Run]
 

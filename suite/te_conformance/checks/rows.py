@@ -5,7 +5,7 @@ import pytest
 from te_conformance.judge.measure import SHOWN, Expectations
 from te_conformance.spec.grid import Row
 from te_conformance.store.results import Evidence
-from te_conformance.workloads.grid_search import Search
+from te_conformance.workloads.grid.search import Search
 
 
 class Grid:

@@ -12,8 +12,8 @@ from te_conformance.judge.sums import judge_sum
 from te_conformance.spec import BF16, CURRENT, FP16, FP32, Precision
 from te_conformance.spec.attention import Batch, Call, Core
 from te_conformance.targets.base import Parts
-from te_conformance.workloads import attention, attention_dropout, attention_layer
-from te_conformance.workloads.attention import Step
+from te_conformance.workloads.attention import dot_product, dropout, layer
+from te_conformance.workloads.attention.dot_product import AttentionPass
 
 pytestmark = [pytest.mark.te, pytest.mark.fp8, pytest.mark.numerics, uses(Parts)]
 
@@ -144,7 +144,7 @@ def test_attention_call_is_exact_but_for_rounding(
 ) -> None:
     core, call = case
     with target.attention_backend(backend):
-        expect(*attention.compare(target, core, [call], precision, seed))
+        expect(*dot_product.compare(target, core, [call], precision, seed))
 
 
 @in_bf16
@@ -159,7 +159,7 @@ def test_attention_keeps_nothing_from_earlier_calls(
     expect: Expectations,
 ) -> None:
     with target.attention_backend(backend):
-        expect(*attention.compare(target, _grouped, calls, precision, seed))
+        expect(*dot_product.compare(target, _grouped, calls, precision, seed))
 
 
 @in_bf16
@@ -167,9 +167,9 @@ def test_attention_keeps_nothing_from_earlier_calls(
 def test_attention_trains_after_inference_mode(
     target: Parts, backend: str, precision: Precision, seed: int, expect: Expectations
 ) -> None:
-    step = Step.draw(_grouped, UNCACHED, precision, seed)
+    step = AttentionPass.draw(_grouped, UNCACHED, precision, seed)
     with target.attention_backend(backend):
-        module = attention.build(target, _grouped, UNCACHED).eval()
+        module = dot_product.build(target, _grouped, UNCACHED).eval()
         leaves = step.leaves(target.device)
         with torch.inference_mode():
             step.forward(module, leaves)
@@ -189,7 +189,7 @@ def test_layer_with_grouped_queries_and_rope_matches_the_reference(
 ) -> None:
     call, options = case
     with target.attention_backend(backend):
-        expect(*attention_layer.compare(target, call, precision, seed, **options))
+        expect(*layer.compare(target, call, precision, seed, **options))
 
 
 @in_bf16
@@ -205,7 +205,7 @@ def test_attention_dropout_drops_at_its_rate_and_both_passes_alike(
 ) -> None:
     torch.manual_seed(seed)
     with target.attention_backend(backend):
-        expect(*attention_dropout.compare(target, *case, precision, seed))
+        expect(*dropout.compare(target, *case, precision, seed))
 
 
 @in_bf16
@@ -228,10 +228,10 @@ def test_recompute_repeats_attention_dropout(
     expect: Expectations,
 ) -> None:
     """Not bit for bit, as the fused backward kernels add in any order."""
-    step = Step.draw(_dropping, _causal, precision, seed)
+    step = AttentionPass.draw(_dropping, _causal, precision, seed)
     with target.attention_backend(backend):
-        plain = attention_dropout.train(target, step, seed, tracker_seed)
-        got = attention_dropout.train(target, step, seed, tracker_seed, recompute)
+        plain = dropout.train(target, step, seed, tracker_seed)
+        got = dropout.train(target, step, seed, tracker_seed, recompute)
     expect(*(judge_sum(name, [got[name]], [plain[name]], precision.dtype) for name in plain))
 
 
@@ -241,9 +241,9 @@ def test_attention_dropout_draws_from_the_tracker(
     target: Parts, backend: str, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     """Tensor-parallel ranks differ only in the tracker's seed, and must not drop alike."""
-    step = Step.draw(_dropping, _causal, precision, seed)
+    step = AttentionPass.draw(_dropping, _causal, precision, seed)
     with target.attention_backend(backend):
-        one, other = (attention_dropout.train(target, step, seed, rank) for rank in (2718, 2719))
+        one, other = (dropout.train(target, step, seed, rank) for rank in (2718, 2719))
     why = "other masks move a result by about a tenth or more, and rounding by under a hundredth"
     for name, tensor in one.items():
         distance = (other[name] - tensor).float().norm() / tensor.float().norm()

@@ -6,7 +6,7 @@ from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision
-from te_conformance.workloads.training_stack import StackBuilder
+from te_conformance.workloads.modules.training_stack import StackBuilder
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 

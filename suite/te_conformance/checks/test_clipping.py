@@ -15,7 +15,7 @@ from te_conformance.reference import optimizers
 from te_conformance.reference.scaling import fp32
 from te_conformance.spec import BF16, FP16, FP32, Precision
 from te_conformance.targets.base import Parts
-from te_conformance.workloads.updates import packed
+from te_conformance.workloads.update.updates import packed
 
 pytestmark = [pytest.mark.te, pytest.mark.fp8, pytest.mark.numerics, uses(Parts)]
 

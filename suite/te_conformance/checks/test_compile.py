@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from te_conformance.doctor import compilers
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.modules import judge_module
+from te_conformance.machine import compilers
 from te_conformance.spec import CURRENT, LayerNormMLP, Linear, ModuleSpec, Precision
 from te_conformance.targets.base import Target
-from te_conformance.workloads import problems
-from te_conformance.workloads.problems import Data
+from te_conformance.workloads.modules import problems
+from te_conformance.workloads.modules.problems import Data
 
 pytestmark = pytest.mark.state
 

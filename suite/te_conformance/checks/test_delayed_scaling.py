@@ -14,7 +14,7 @@ from te_conformance.judge.statistically import judge_amax
 from te_conformance.reference.arithmetic import Exact, Ideal
 from te_conformance.spec import DELAYED, Precision, Recipe
 from te_conformance.targets.base import Target
-from te_conformance.workloads.problems import WARMUP_STEPS
+from te_conformance.workloads.modules.problems import WARMUP_STEPS
 
 pytestmark = [pytest.mark.scaling]
 

@@ -21,8 +21,8 @@ from te_conformance.spec import (
 )
 from te_conformance.spec.experts import Way
 from te_conformance.targets.base import Parts
-from te_conformance.workloads import mixture, permuting
-from te_conformance.workloads.permuting import Dispatch
+from te_conformance.workloads.experts import mixture, permuting
+from te_conformance.workloads.experts.permuting import Dispatch
 
 pytestmark = [pytest.mark.te, pytest.mark.fp8, pytest.mark.numerics, uses(Parts)]
 

@@ -35,9 +35,9 @@ from te_conformance.spec import (
 )
 from te_conformance.store.results import Evidence, UnderLoad
 from te_conformance.targets.base import Casts, Gemms
-from te_conformance.workloads import known_products, memory_sweep, probe, replica
-from te_conformance.workloads.known_products import FP8, Mode
-from te_conformance.workloads.soak import RERUNS, Corruption, Soak, soak
+from te_conformance.workloads.hardware import known_products, memory_sweep, probe, replica
+from te_conformance.workloads.hardware.known_products import FP8, Mode
+from te_conformance.workloads.hardware.soak import RERUNS, Corruption, Soak, soak
 
 pytestmark = [pytest.mark.hardware, uses(Gemms)]
 

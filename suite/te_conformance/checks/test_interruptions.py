@@ -12,7 +12,7 @@ from te_conformance.reference import scaling
 from te_conformance.reference.formats import E4M3
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision
 from te_conformance.targets.base import Calibration, Target
-from te_conformance.workloads.training_stack import StackBuilder, Trace, TrainingStack
+from te_conformance.workloads.modules.training_stack import StackBuilder, Trace, TrainingStack
 
 pytestmark = [pytest.mark.state, uses(Linear)]
 

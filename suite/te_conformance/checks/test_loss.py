@@ -11,15 +11,15 @@ from te_conformance.judge.measure import Expectations
 from te_conformance.machine.description import Machine
 from te_conformance.spec import BF16, FP32, Precision
 from te_conformance.targets.base import Parts
-from te_conformance.workloads import loss
-from te_conformance.workloads.loss import Loss
-from te_conformance.workloads.ranks import Ranks
+from te_conformance.workloads.distributed.ranks import Ranks
+from te_conformance.workloads.language import loss
+from te_conformance.workloads.language.loss import Loss
 
 pytestmark = [pytest.mark.te, pytest.mark.fp8, pytest.mark.numerics, uses(Parts)]
 
 LLAMA = 128256  # Four of the kernels' blocks, the last one partial.
 MASKED = Loss("masked")
-# A reduced loss has one incoming gradient, so a fault in handling many does not hide others.
+# A reduced loss has one incoming gradient, so a bug in handling many does not hide others.
 _mean = Loss("mean", weights="mean")
 SMOOTHED = replace(_mean, label="smoothed", smoothing=0.1, offset=3)
 IGNORED = replace(_mean, label="ignored_mean", ignored=0.3)

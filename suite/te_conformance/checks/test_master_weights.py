@@ -19,15 +19,15 @@ from te_conformance.spec import (
     Recipe,
 )
 from te_conformance.targets.base import Parts
-from te_conformance.workloads.master_weights import (
+from te_conformance.workloads.update.master_weights import (
     MasterWeights,
     Shard,
     one_rank,
     write_shards,
     write_whole,
 )
-from te_conformance.workloads.stored_weights import StoredWeights
-from te_conformance.workloads.updates import Setup, Updates
+from te_conformance.workloads.update.stored_weights import StoredWeights
+from te_conformance.workloads.update.updates import Setup, Updates
 
 pytestmark = [pytest.mark.te, pytest.mark.fp8, pytest.mark.state, uses(Parts)]
 
@@ -147,5 +147,5 @@ def test_fused_adam_updates_quantized_parameters(
         run.step()
         masters = [state["weight"].float() for state in run.states]
         measures += stored.judge(masters, scales, f"step {step}")
-    # A stale transpose, which many releases have, must not hide other faults in the message.
+    # A stale transpose, which many releases have, must not hide other bugs in the message.
     expect(*run.measures, *sorted(measures, key=lambda measure: "backward" in measure.subject))

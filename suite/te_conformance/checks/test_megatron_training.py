@@ -7,8 +7,8 @@ from te_conformance.judge import training as judge
 from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.targets.base import Parts
-from te_conformance.workloads import sequences
-from te_conformance.workloads.megatron import (
+from te_conformance.workloads.language import sequences
+from te_conformance.workloads.language.megatron import (
     CONTROLS,
     LLAMA_CURRENT,
     PUBLISHED,
@@ -19,8 +19,8 @@ from te_conformance.workloads.megatron import (
     Setup,
     TrainedAs,
 )
-from te_conformance.workloads.training import PROMPTS
-from te_conformance.workloads.training_stack import Trace, numbered
+from te_conformance.workloads.language.training import PROMPTS
+from te_conformance.workloads.modules.training_stack import Trace, numbered
 
 pytestmark = [
     pytest.mark.te,

@@ -13,9 +13,9 @@ from te_conformance.reference import scaling
 from te_conformance.reference.formats import FORMATS
 from te_conformance.spec import BF16, CURRENT, DELAYED, OPERANDS, Linear, Precision
 from te_conformance.targets.base import TeOptions
-from te_conformance.workloads import problems
-from te_conformance.workloads.problems import Data, Problem
-from te_conformance.workloads.training_stack import (
+from te_conformance.workloads.modules import problems
+from te_conformance.workloads.modules.problems import Data, Problem
+from te_conformance.workloads.modules.training_stack import (
     MAGNITUDES,
     StackBuilder,
     Trace,

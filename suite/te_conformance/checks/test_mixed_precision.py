@@ -9,8 +9,8 @@ from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.judge.modules import judge_module
 from te_conformance.spec import CURRENT, DELAYED, Linear, Precision, Recipe
 from te_conformance.targets.base import Amp
-from te_conformance.workloads import problems
-from te_conformance.workloads.problems import Data, Problem
+from te_conformance.workloads.modules import problems
+from te_conformance.workloads.modules.problems import Data, Problem
 
 pytestmark = [pytest.mark.state, uses(Linear, Amp)]
 

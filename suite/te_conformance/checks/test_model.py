@@ -13,7 +13,7 @@ from te_conformance.spec.models import Sized
 from te_conformance.targets.base import Configurable, Target
 from te_conformance.timing.models import LayerPass
 from te_conformance.timing.workloads import Workload
-from te_conformance.workloads.model_layers import judge_gemms, judge_layer
+from te_conformance.workloads.modules.model_layers import judge_gemms, judge_layer
 
 pytestmark = [pytest.mark.model, pytest.mark.fp8]
 

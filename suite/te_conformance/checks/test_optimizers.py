@@ -10,7 +10,7 @@ from te_conformance.checks.marks import uses
 from te_conformance.judge.measure import Expectations
 from te_conformance.spec import BF16, FP16, FP32
 from te_conformance.targets.base import Parts
-from te_conformance.workloads.updates import Setup, Shapes, Updates
+from te_conformance.workloads.update.updates import Setup, Shapes, Updates
 
 pytestmark = [pytest.mark.te, pytest.mark.fp8, pytest.mark.numerics, uses(Parts)]
 

@@ -13,7 +13,7 @@ from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.spec import CURRENT, DELAYED, IN_BLOCKS, Precision
 from te_conformance.targets.base import Parts
-from te_conformance.workloads.stored_weights import StoredWeights
+from te_conformance.workloads.update.stored_weights import StoredWeights
 
 pytestmark = [
     pytest.mark.te,

@@ -13,13 +13,13 @@ from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.machine import memory
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, TransformerLayer
 from te_conformance.targets.base import Recompute, Target
-from te_conformance.workloads import problems
-from te_conformance.workloads.problems import Data
-from te_conformance.workloads.training_stack import StackBuilder, TrainingStack
+from te_conformance.workloads.modules import problems
+from te_conformance.workloads.modules.problems import Data
+from te_conformance.workloads.modules.training_stack import StackBuilder, TrainingStack
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 
-WHY = "these kernels are deterministic; a difference is a race, stale memory or a faulty card"
+WHY = "these kernels are deterministic; a difference is a race, stale memory or a defective card"
 
 
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])

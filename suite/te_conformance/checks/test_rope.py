@@ -13,7 +13,7 @@ from te_conformance.judge.rope import judge_table
 from te_conformance.spec import BF16, FP16, FP32, Precision
 from te_conformance.spec.attention import Batch, Rotation, Table
 from te_conformance.targets.base import Parts
-from te_conformance.workloads import rope
+from te_conformance.workloads.attention import rope
 
 pytestmark = [pytest.mark.te, pytest.mark.fp8, pytest.mark.numerics, uses(Parts)]
 

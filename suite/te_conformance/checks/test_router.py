@@ -8,8 +8,8 @@ from te_conformance.judge.measure import Expectations
 from te_conformance.spec import BF16, FP32, Precision
 from te_conformance.spec.experts import Router
 from te_conformance.targets.base import Parts
-from te_conformance.workloads import routing
-from te_conformance.workloads.routing import Routing
+from te_conformance.workloads.experts import routing
+from te_conformance.workloads.experts.routing import Routing
 
 pytestmark = [pytest.mark.te, pytest.mark.fp8, pytest.mark.numerics, uses(Parts)]
 

@@ -18,12 +18,13 @@ from te_conformance.reference.formats import E4M3, E5M2
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, Recipe
 from te_conformance.spec.recipes import BLOCK_SCALING, ROUND_TO_NEAREST
 from te_conformance.targets.base import Parts, Target
-from te_conformance.workloads import data_parallel, on_ranks, problems, sharded_training
-from te_conformance.workloads.problems import Data
-from te_conformance.workloads.ranks import WORLD, Ranks
-from te_conformance.workloads.sharded_training import Te
-from te_conformance.workloads.sharding import LAYERS, Sharding
-from te_conformance.workloads.training_stack import PARTS, TrainingStack
+from te_conformance.workloads.distributed import data_parallel, on_ranks, sharded_training
+from te_conformance.workloads.distributed.ranks import WORLD, Ranks
+from te_conformance.workloads.distributed.sharded_training import Te
+from te_conformance.workloads.distributed.sharding import LAYERS, Sharding
+from te_conformance.workloads.modules import problems
+from te_conformance.workloads.modules.problems import Data
+from te_conformance.workloads.modules.training_stack import PARTS, TrainingStack
 
 pytestmark = [pytest.mark.distributed, pytest.mark.fp8, uses(Linear)]
 

@@ -16,7 +16,7 @@ from te_conformance.timing.workloads import (
     Generation,
     GroupedGemm,
     Pass,
-    Step,
+    TrainingStep,
     Update,
     Workload,
 )
@@ -39,9 +39,9 @@ def each(kind: type[Workload]) -> pytest.MarkDecorator:
     return pytest.mark.parametrize("workload", params)
 
 
-@each(Step)
+@each(TrainingStep)
 @uses(TransformerLayer)
-def test_training_step_speed(timed: Timed, workload: Step) -> None:
+def test_training_step_speed(timed: Timed, workload: TrainingStep) -> None:
     timed(workload)
 
 

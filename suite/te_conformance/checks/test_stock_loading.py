@@ -9,7 +9,7 @@ from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.spec import DELAYED, Precision
 from te_conformance.store.results import Evidence
-from te_conformance.workloads.training_stack import StackBuilder, Trace
+from te_conformance.workloads.modules.training_stack import StackBuilder, Trace
 
 pytestmark = [pytest.mark.te, pytest.mark.state]
 

@@ -11,9 +11,9 @@ from te_conformance.checks.marks import uses
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.spec import BF16, CURRENT, Precision, TransformerLayer
 from te_conformance.targets.base import Fp8Weights
-from te_conformance.workloads import sequences
-from te_conformance.workloads.gpt import GPT, Size
-from te_conformance.workloads.training import SEED, Trained
+from te_conformance.workloads.language import sequences
+from te_conformance.workloads.language.gpt import GPT, Size
+from te_conformance.workloads.language.training import SEED, Trained
 
 pytestmark = [pytest.mark.state, uses(TransformerLayer, Fp8Weights)]
 

@@ -10,9 +10,9 @@ from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.spec import BF16, DELAYED, IN_BLOCKS, Precision, Recipe, TransformerLayer
 from te_conformance.targets.base import Target
-from te_conformance.workloads import sequences
-from te_conformance.workloads.gpt import GPT, Size
-from te_conformance.workloads.training import PROMPTS, Trained, Trainer
+from te_conformance.workloads.language import sequences
+from te_conformance.workloads.language.gpt import GPT, Size
+from te_conformance.workloads.language.training import PROMPTS, Trained, Trainer
 
 pytestmark = [
     pytest.mark.training,

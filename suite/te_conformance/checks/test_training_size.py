@@ -15,7 +15,7 @@ from te_conformance.spec import (
     Precision,
 )
 from te_conformance.targets.base import Gemms, Target
-from te_conformance.workloads.problems import Data
+from te_conformance.workloads.modules.problems import Data
 
 pytestmark = [pytest.mark.numerics, pytest.mark.fp8]
 

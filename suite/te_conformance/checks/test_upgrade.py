@@ -10,7 +10,8 @@ from te_conformance.judge.measure import Expectations
 from te_conformance.spec.models import Sized
 from te_conformance.store.results import Evidence, Replay
 from te_conformance.targets.base import Target
-from te_conformance.workloads.recording import DoesNotLoad, Recorded, judge_finite, record, replay
+from te_conformance.workloads.recording.recorder import Recorded, judge_finite, record
+from te_conformance.workloads.recording.replayer import DoesNotLoad, replay
 
 pytestmark = [pytest.mark.upgrade, pytest.mark.fp8]
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from te_conformance import processes
-from te_conformance.cli.values import duration
 from te_conformance.doctor import trial
 from te_conformance.doctor.findings import Finding
 from te_conformance.machine.install_failures import likely_cause
+from te_conformance.option_values import duration
 
 LOG_TAIL_BYTES = 2**20
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from te_conformance import export
-from te_conformance.cli.values import count
 from te_conformance.export.errors import Inexpressible
+from te_conformance.option_values import count
 from te_conformance.store import files
 from te_conformance.store.files import BadFile
 from te_conformance.store.plans import Plan

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from te_conformance.capture import watching
-from te_conformance.cli.values import count
+from te_conformance.option_values import count
 from te_conformance.report import models
 from te_conformance.spec import RECIPES
 from te_conformance.store import configs, files

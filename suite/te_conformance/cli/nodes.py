@@ -12,11 +12,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from te_conformance.cli.values import duration, gpu_count
 from te_conformance.machine import inventory
 from te_conformance.nodes import corruption, fleet, health, hosts, launch, links, outputs
 from te_conformance.nodes.findings import Finding
 from te_conformance.nodes.superseded import NODE_FILE, Node
+from te_conformance.option_values import duration, gpu_count
 from te_conformance.report import pages
 from te_conformance.report.timings import aligned
 from te_conformance.store import files, report_folder
@@ -145,7 +145,10 @@ def _health(options: argparse.Namespace) -> int:
         verdict = health.check(options.gpus, seconds, options.report, options.soak)
         findings, said = say(), True
         gauges = {
-            "status": ("0 healthy, 1 hardware fault, 2 software fault, 3 untested", verdict.health),
+            "status": (
+                "0 healthy, 1 hardware fault, 2 software fault, 3 untested",
+                verdict.health,
+            ),
             "gpus_tested": ("How many GPUs ran the checks", len(verdict.tested)),
         }
         if options.prometheus:

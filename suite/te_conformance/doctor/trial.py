@@ -13,9 +13,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from te_conformance.doctor import compilers, installation
+from te_conformance.doctor import installation
 from te_conformance.doctor.findings import Finding
-from te_conformance.machine import capabilities, nvml
+from te_conformance.machine import capabilities, compilers, nvml
 from te_conformance.machine.description import Machine
 from te_conformance.machine.install_failures import cuda_mismatch, likely_cause
 
@@ -145,7 +145,7 @@ def _try(target: "Target", machine: Machine) -> None:
     import torch
 
     from te_conformance import spec
-    from te_conformance.workloads.problems import Data, draw
+    from te_conformance.workloads.modules.problems import Data, draw
 
     trials: dict[str, tuple[Any, spec.Precision]] = {
         "attention": (spec.Attention(2, 2, 64), spec.FP16),

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from te_conformance.known_issues import words
 from te_conformance.known_issues.stacks import Stack
 from te_conformance.spec import RECIPES
+from te_conformance.spec.patterns import matching
 from te_conformance.store.known_issues import SERIOUS, Condition, Issue, Match, within
-from te_conformance.store.models import Layer, Model
+from te_conformance.store.layers import Layer
+from te_conformance.store.models import Model
 
 Seen = Literal["step", "modules", "architecture", "nothing"]
 """How much of a use the model file tells."""
@@ -59,7 +60,7 @@ class _Use:
 
     def has(self, pattern: str) -> bool:
         own = {*self.words, self.recipe, *["fp8"] * (self.recipe != "bf16")}
-        return any(fnmatchcase(word, pattern) for word in own)
+        return bool(matching(pattern, own))
 
     def may_have(self, word: str) -> bool:
         if word in _CLOSED or (self.seen == "step" and word not in words.LATER):

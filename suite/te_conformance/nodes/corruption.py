@@ -16,7 +16,7 @@ from te_conformance.store.files import BadFile, Strict
 FILE = "corruption.json"
 
 
-class Case(Strict):
+class Corruption(Strict):
     code: str
     detail: str
     node: str
@@ -38,7 +38,7 @@ class Case(Strict):
 class Register(Strict):
     format: Literal["te-conformance corruption"] = "te-conformance corruption"
     version: Literal[1] = 1
-    listed: dict[str, Case] = Field(default_factory=dict)
+    listed: dict[str, Corruption] = Field(default_factory=dict)
     cleared: dict[str, AwareDatetime] = Field(default_factory=dict)
     """Runs that started until then no longer count against the GPU."""
 
@@ -57,7 +57,7 @@ class Register(Strict):
             if finding.code in CORRUPTION and self.counts(run.card, run.started):
                 latest[run.card] = max(run.started, latest.get(run.card, run.started))
                 if run.card not in listed or finding < listed[run.card].finding:
-                    listed[run.card] = Case(**vars(finding), seen=run.started)
+                    listed[run.card] = Corruption(**vars(finding), seen=run.started)
         for name in clear:
             uuid = name.removeprefix("GPU-").removeprefix("MIG-")
             for card in [card for card, case in listed.items() if uuid in (card, case.gpu)]:

@@ -14,7 +14,6 @@ from te_conformance.store import files, report_folder, results
 from te_conformance.store.files import BadFile
 
 LOG, KEPT = "output.log", "wrong"
-NEIGHBOURS = "TE_CONFORMANCE_NEIGHBOURS"
 
 
 def run_on_each(
@@ -56,7 +55,7 @@ def _keep_if_corrupt(folder: Path) -> None:
 def _start(uuid: str | None, folder: Path, args: Sequence[str], count: int) -> processes.Child:
     report_folder.claim(folder).release()  # Take the lock before overwriting the log.
     threads = os.getenv("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // count)))
-    environment = {"OMP_NUM_THREADS": threads, NEIGHBOURS: str(count - 1)}
+    environment = {"OMP_NUM_THREADS": threads, processes.NEIGHBOURS: str(count - 1)}
     if uuid:
         environment["CUDA_VISIBLE_DEVICES"] = uuid
     command = [sys.executable, "-m", "te_conformance", "run", *args, f"--report={folder}"]

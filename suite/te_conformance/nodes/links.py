@@ -14,7 +14,7 @@ from te_conformance.nodes.findings import Finding, of_error
 
 # Starting NCCL can take a minute on a cold file system; the work takes seconds.
 SECONDS = 180.0
-_RANK = "from te_conformance.workloads.all_reduce import main; main()"
+_RANK = "from te_conformance.workloads.distributed.all_reduce import main; main()"
 # The ranks meet on this node alone, unless the site says otherwise.
 _LOCAL = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_MNNVL_ENABLE": "0"}
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 FEWEST_PEERS = 3
 # One healthy fleet of 1,000 in 3,000 has a GPU five standard deviations out.
 DEVIATIONS = 5.0
-# No fault makes a GPU fast, so the fast side shows how long the tails of the noise are. With normal
+# No defect makes a GPU fast, so the fast side shows how long the noise's tails are. With normal
 # noise and 1,000 GPUs this is five deviations too.
 OVER_THIRD_FASTEST = 1.75
 # Healthy H100s of one node can be 5% apart.

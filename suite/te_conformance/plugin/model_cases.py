@@ -11,7 +11,8 @@ from te_conformance.spec import BF16, Linear
 from te_conformance.spec.grid import Row
 from te_conformance.spec.models import Sized
 from te_conformance.store import recordings
-from te_conformance.store.models import MOST_TOKENS, Layer, Model
+from te_conformance.store.layers import MOST_TOKENS, Layer
+from te_conformance.store.models import Model
 
 CPU_TOKENS = 128
 # At `full`, each is added to the job's own options.
@@ -31,14 +32,14 @@ class Room(NamedTuple):
 ONE_PASS, TRAINING, TIMING = Room(24, 2**27), Room(64, 2**22), Room(24, 2**22)
 
 
-class Case(NamedTuple):
+class ModelCase(NamedTuple):
     value: Sized | Row
     skip: str | None = None
     full: bool = False
 
 
 @dataclass(frozen=True)
-class Cases:
+class ModelCases:
     models: Sequence[Model]
     machine: Machine
 
@@ -51,9 +52,9 @@ class Cases:
     def most_tokens(self) -> int:
         return MOST_TOKENS if self.gpu_bytes else CPU_TOKENS
 
-    def values(self, argument: str) -> dict[Sized | Row, Case]:
+    def values(self, argument: str) -> dict[Sized | Row, ModelCase]:
         """For `model_gemm`, `model_layer`, `model_row`, `model_pass` or `model_recording`."""
-        cases: dict[Sized | Row, Case] = {}
+        cases: dict[Sized | Row, ModelCase] = {}
         for model in self.models:
             for layer in model.layers:
                 for case in getattr(self, f"_{argument}")(model, layer):
@@ -73,38 +74,38 @@ class Cases:
             for value, skip, full in self.values(argument).values()
         ]
 
-    def _model_gemm(self, _: Model, layer: Layer) -> Iterator[Case]:
+    def _model_gemm(self, _: Model, layer: Layer) -> Iterator[ModelCase]:
         for gemm in layer.sized(self.most_tokens).gemms:
-            yield Case(gemm, self._why_not(layer, gemm, ONE_PASS))
+            yield ModelCase(gemm, self._why_not(layer, gemm, ONE_PASS))
 
-    def _model_layer(self, _: Model, layer: Layer) -> Iterator[Case]:
+    def _model_layer(self, _: Model, layer: Layer) -> Iterator[ModelCase]:
         sized = layer.sized(self.most_tokens)
         if not isinstance(sized.spec, Linear):  # That is its GEMM.
-            yield Case(sized, self._why_not(layer, sized, ONE_PASS))
+            yield ModelCase(sized, self._why_not(layer, sized, ONE_PASS))
 
-    def _model_pass(self, _: Model, layer: Layer) -> Iterator[Case]:
+    def _model_pass(self, _: Model, layer: Layer) -> Iterator[ModelCase]:
         sized = layer.sized(self.most_tokens)
         for timed in (replace(sized, precision=BF16), sized):
-            yield Case(timed, self._why_not(layer, sized, TIMING, "to time on"))
+            yield ModelCase(timed, self._why_not(layer, sized, TIMING, "to time on"))
 
-    def _model_row(self, model: Model, layer: Layer) -> Iterator[Case]:
+    def _model_row(self, model: Model, layer: Layer) -> Iterator[ModelCase]:
         """The grid's own size has the reference, and the model's has its kernels."""
         rows = model.rows_of(layer)
         added = (rows[0].only([*rows[0].options, use]) for use in COMMON_USES if layer.recipe)
         why_not = self._why_not(layer, layer.in_the_grid(self.most_tokens), TRAINING, "to train on")
         for row in [*rows, *(row for row in added if not row.problem())]:
-            yield Case(row, full=row not in rows)
+            yield ModelCase(row, full=row not in rows)
             if row.names != row.plain.names:  # Or there is no other run to compare it with.
-                yield Case(layer.at_its_size(row, self.most_tokens), why_not, row not in rows)
+                yield ModelCase(layer.at_its_size(row, self.most_tokens), why_not, row not in rows)
 
-    def _model_recording(self, _: Model, layer: Layer) -> Iterator[Case]:
+    def _model_recording(self, _: Model, layer: Layer) -> Iterator[ModelCase]:
         """With two experts at most, and narrowed until a recording takes it."""
         tokens = min(self.most_tokens, recordings.MOST_TOKENS)
         while layer.in_the_grid(tokens).weights > recordings.MOST_WEIGHTS:
             side = "out_features" if layer.out_features >= layer.in_features else "in_features"
             layer = layer.model_copy(update={side: getattr(layer, side) // 256 * 128})
         sized = layer.in_the_grid(tokens)
-        yield Case(sized, self._why_not(layer, sized, TRAINING, "to train on"))
+        yield ModelCase(sized, self._why_not(layer, sized, TRAINING, "to train on"))
 
     def _why_not(self, layer: Layer, sized: Sized, room: Room, what: str = "for") -> str | None:
         if layer.refusal:

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from te_conformance.machine.capabilities import skip_reason
-from te_conformance.plugin.model_cases import Cases
+from te_conformance.plugin.model_cases import ModelCases
 from te_conformance.plugin.session import CONTEXT
 from te_conformance.report import models
 from te_conformance.spec.te_names import RECIPE_CLASSES
 from te_conformance.store import configs
 from te_conformance.store.files import BadFile
-from te_conformance.store.models import Layer, Model
+from te_conformance.store.layers import Layer
+from te_conformance.store.models import Model
 from te_conformance.store.results import Check, LayerSpeed
 
-CASES = pytest.StashKey[Cases]()
+CASES = pytest.StashKey[ModelCases]()
 ARGUMENTS = {"model_gemm", "model_layer", "model_row", "model_pass", "model_recording"}
 LISTED_SWITCHES = 8
 
@@ -35,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         model.model_copy(update={"name": str(path)}) if names[model.name] > 1 else model
         for path, model in loaded.items()
     ]
-    config.stash[CASES] = Cases(named, config.stash[CONTEXT].machine)
+    config.stash[CASES] = ModelCases(named, config.stash[CONTEXT].machine)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -98,7 +99,7 @@ class Coverage:
         return skip_reason(context.machine, {"te", "quantized", recipe.scaling})
 
     def _of(self, model: Model, checks: Sequence[Check]) -> list[Check]:
-        own = Cases([model], self.cases.machine)
+        own = ModelCases([model], self.cases.machine)
         ids = {str(case) for argument in ARGUMENTS for case in own.values(argument)}
         return [check for check in checks if check.parameters in ids]
 

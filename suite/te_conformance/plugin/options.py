@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from te_conformance.cli.values import duration, gpu_count
 from te_conformance.machine.capabilities import WHY_NOT, dotted
+from te_conformance.option_values import duration, gpu_count
 from te_conformance.spec import BLOCK_RECIPES
 from te_conformance.spec.grid import Row
 from te_conformance.spec.models import SizedRow

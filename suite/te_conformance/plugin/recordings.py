@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from te_conformance.plugin.model_cases import Case, Cases
+from te_conformance.plugin.model_cases import ModelCase, ModelCases
 from te_conformance.plugin.models import CASES
 from te_conformance.plugin.session import CONTEXT, runs_nothing, setting_of
 from te_conformance.report import replays
@@ -16,8 +16,8 @@ from te_conformance.store import recordings
 from te_conformance.store.files import BadFile
 from te_conformance.store.results import Check
 from te_conformance.targets.base import Target
-from te_conformance.workloads import packing, recording
-from te_conformance.workloads.recording import Recorded
+from te_conformance.workloads.recording import packing, recorder
+from te_conformance.workloads.recording.recorder import Recorded
 
 STAGED = pytest.StashKey[Path]()
 """Where each case waits for the end of the run. xdist's workers share it."""
@@ -64,7 +64,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def keep(
     pytestconfig: pytest.Config, target: Target, recorded_layer: Sized
 ) -> Callable[[Recorded], None]:
-    case = recordings.Case.of(target.name, recorded_layer)
+    case = recordings.RecordedLayer.of(target.name, recorded_layer)
     return lambda tree: recordings.stage(pytestconfig.stash[STAGED], case, packing.pack(tree))
 
 
@@ -73,7 +73,7 @@ def recorded(pytestconfig: pytest.Config, target: Target, replayed_layer: Sized)
     folder, name = pytestconfig.option.replay, recordings.member(target.name, replayed_layer)
     content = recordings.read(folder, name)
     try:
-        return recording.unpacked(content, replayed_layer)
+        return recorder.unpacked(content, replayed_layer)
     except Exception as error:  # Foreign content can fail in any way.
         cause = f"{name} is not a recorded case: {type(error).__name__}: {error}"
         raise BadFile(folder / recordings.FILE, cause) from None
@@ -125,7 +125,9 @@ def _to_record(config: pytest.Config) -> Iterator[object]:
         return
     targets = config.option.target or list(config.stash[CONTEXT].targets)[:1]
     of_models = config.stash[CASES].values("model_recording")
-    for layer, skip, _ in ({layer: Case(layer) for layer in recording.STOCK} | of_models).values():
+    for layer, skip, _ in (
+        {layer: ModelCase(layer) for layer in recorder.STOCK} | of_models
+    ).values():
         marks = [pytest.mark.only_for(*targets), pytest.mark.skipif(bool(skip), reason=skip or "")]
         yield pytest.param(layer, marks=marks + [pytest.mark.model] * (layer in of_models))
 
@@ -145,6 +147,6 @@ def _unmet(config: pytest.Config, verb: str, done: Collection[str]) -> Iterator[
         return
     cases = config.stash[CASES]
     for model in cases.models:
-        layers = Cases([model], cases.machine).values("model_recording")
+        layers = ModelCases([model], cases.machine).values("model_recording")
         if not any(str(layer) in done for layer in layers):
             yield f"--{verb} is not met: no layer of {model.name} was {verb}ed"

@@ -18,7 +18,7 @@ from te_conformance.plugin.options import SUBJECTS
 from te_conformance.plugin.safety import REPEATED
 from te_conformance.plugin.selection import is_check, is_custom, parameters, target_of
 from te_conformance.plugin.session import CONTEXT
-from te_conformance.repro.scripts import Case, NoScript, script
+from te_conformance.repro.scripts import FailedCheck, NoScript, script
 from te_conformance.store.results import CRASH, CUSTOM, Check, Measured, Outcome
 
 KINDS = [*SUBJECTS, "benchmark"]
@@ -102,7 +102,7 @@ def _with_reproducer(item: pytest.Item, check: Check) -> tuple[str | None, Check
         if is_custom(item):
             raise NoScript("it is a check of your own")
         return script(
-            Case(check.name, parameters(item), check.target, seed, check.message), about
+            FailedCheck(check.name, parameters(item), check.target, seed, check.message), about
         ), check
     except Exception as error:  # Whatever goes wrong here must not cost the run its report.
         why = str(error) if isinstance(error, NoScript) else f"making it raised {error!r}"

@@ -13,9 +13,9 @@ import pytest
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from te_conformance import __version__
-from te_conformance.cli.values import gpu_count
 from te_conformance.machine import capabilities, detection, inventory, requirements
 from te_conformance.machine.description import Machine
+from te_conformance.option_values import gpu_count
 from te_conformance.paths import CHECKS, IN_CHECKOUT, PACKAGE
 from te_conformance.plugin import startup, workers
 from te_conformance.report import terminal

@@ -43,16 +43,14 @@ def cause_of(failure: Check, checks: Sequence[Check]) -> Cause:
         step = "Run it without -n, to see the crash, the deadline's stacks or the lack of memory."
         return Cause("unknown: its xdist worker died", step)
     if {check.kind for check in checks if check.outcome == "failed"} == {"grid"}:
-        step = (
-            "Run `-m grid` with that --row on the last good TE; list a fault with --known-issues."
-        )
+        step = "Run `-m grid` with that --row on the last good TE; list a bug with --known-issues."
         return Cause("Transformer Engine, under the options named: only the grid fails", step)
     if failure.name.startswith("test_soak"):
         return Cause("the card or its cooling", _CARD)
     if "torch" in failed and (len(failed) > 1 or not passed):
         return Cause("cuBLAS, the driver or the card: plain PyTorch fails the check", _BELOW)
     if failure.target == "te" and "torch" in passed:
-        step = "Try the last good TE. If this is a fault of TE's, list it with --known-issues."
+        step = "Try the last good TE. If this is a bug of TE's, list it with --known-issues."
         return Cause("Transformer Engine: the torch target passes the same check", step)
     if passed:
         step = f"Try the last good {failure.target}."

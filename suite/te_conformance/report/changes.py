@@ -27,7 +27,7 @@ class Finding(Strict):
     text: str
     regression: bool = False
     subject: str | None = None
-    """A check, a timing or a known fault."""
+    """A check, a timing or a known issue."""
     since: str | None = None
     """The report in which it began."""
     ratio: float | None = None

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import get_args
 
 from te_conformance.store import recordings
-from te_conformance.store.recordings import Case, Index
+from te_conformance.store.recordings import Index, RecordedLayer
 from te_conformance.store.results import Check, Replay, Setting
 
 OUTCOMES: tuple[str, ...] = get_args(Replay.model_fields["outcome"].annotation)
 
 
-def written(folder: Path, cases: Sequence[Case], size: int) -> str:
+def written(folder: Path, cases: Sequence[RecordedLayer], size: int) -> str:
     targets = Counter(case.target for case in cases)
     counts = ", ".join(f"{count} on {target}" for target, count in targets.items())
     return f"recorded: {counts}, in {folder / recordings.FILE} ({size / 1e6:.1f} MB)"

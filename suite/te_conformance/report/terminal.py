@@ -12,7 +12,7 @@ WIDTH = 100
 HANGING_INDENT = " " * 6
 LISTED_CHECKS = 6
 # The verdict's reasons that may be folded into a count, the least urgent first.
-_FOLDABLE = ("known fault", "notice", "skipped")
+_FOLDABLE = ("known issue", "notice", "skipped")
 
 
 def wrapped(lines: Iterable[str]) -> list[str]:

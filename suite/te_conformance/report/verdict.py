@@ -10,7 +10,7 @@ from te_conformance.store.results import Check
 
 _LABELS = {
     "skipped": "skipped",
-    "xfailed": "known fault",
+    "xfailed": "known issue",
     "failed": "likely cause",
     "passed": "notice",
 }

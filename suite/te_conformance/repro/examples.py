@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from te_conformance.paths import CHECKS, RUN_INI
-from te_conformance.repro.scripts import Case, NoScript, script
+from te_conformance.repro.scripts import FailedCheck, NoScript, script
 from te_conformance.spec.grid import Row
 from te_conformance.spec.ids import parameter_id
 from te_conformance.store.known_issues import Issue, Match
@@ -19,7 +19,7 @@ def reproducer(issue: Issue) -> str:
         raise NoScript("its entry gives no `example`")
     case = case_of(issue.example)
     symptom = next((match.symptom for match in issue.match if shows_in(match, issue.example)), "")
-    return script(replace(case, failure=symptom), [issue.summary, f"Case: {issue.example}"])
+    return script(replace(case, failure=symptom), [issue.summary, f"FailedCheck: {issue.example}"])
 
 
 def shows_in(match: Match, example: str) -> bool:
@@ -29,11 +29,11 @@ def shows_in(match: Match, example: str) -> bool:
     return match.culprits(row.module, row.recipe, row.names) is not None
 
 
-def case_of(example: str) -> Case:
+def case_of(example: str) -> FailedCheck:
     """`example` is the full name of a check on `te`, or a row of the grid."""
     if not example.startswith("test_"):
         try:
-            return Case("test_grid", {"row": Row.parse(example)})
+            return FailedCheck("test_grid", {"row": Row.parse(example)})
         except ValueError as error:
             raise NoScript(str(error)) from None
     if example not in (cases := collected()):
@@ -42,7 +42,7 @@ def case_of(example: str) -> Case:
 
 
 @cache
-def collected() -> dict[str, Case]:
+def collected() -> dict[str, FailedCheck]:
     """The cases of all checks, whatever this machine can run. It needs torch, not TE."""
     options = ["--collect-only", "--noconftest", "-pno:cacheprovider", "-Wignore", f"-c{RUN_INI}"]
     collector, output = _Collector(), io.StringIO()
@@ -54,7 +54,7 @@ def collected() -> dict[str, Case]:
 
 class _Collector:
     def __init__(self) -> None:
-        self.cases: dict[str, Case] = {}
+        self.cases: dict[str, FailedCheck] = {}
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.option.row = []
@@ -67,4 +67,4 @@ class _Collector:
             return
         spec = getattr(item, "callspec", None)
         name = f"{item.originalname}[te{f'-{spec.id}' if spec else ''}]"
-        self.cases[name] = Case(item.originalname, spec.params if spec else {})
+        self.cases[name] = FailedCheck(item.originalname, spec.params if spec else {})

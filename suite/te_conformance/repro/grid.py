@@ -11,7 +11,7 @@ from te_conformance.spec.grid import Row
 from te_conformance.spec.operations import Chain
 from te_conformance.spec.options import GROUPED, MADE, NORMS, OPS
 from te_conformance.spec.te_names import SPELLINGS
-from te_conformance.workloads.grid_blocks import (
+from te_conformance.workloads.grid.blocks import (
     HEADS,
     INITIAL,
     LENGTH,
@@ -19,7 +19,7 @@ from te_conformance.workloads.grid_blocks import (
     arguments_of,
     size_of,
 )
-from te_conformance.workloads.grid_stages import STAGES
+from te_conformance.workloads.grid.stages import STAGES
 
 
 class Code(str):

@@ -16,7 +16,7 @@ from te_conformance.repro.scripts import NoScript, literal
 from te_conformance.spec.grid import Row
 from te_conformance.spec.models import SizedRow
 from te_conformance.spec.options import ATTENDING, GROUPED, NORMS
-from te_conformance.workloads.grid_blocks import (
+from te_conformance.workloads.grid.blocks import (
     OUT,
     WIDTH,
     arguments_of,
@@ -24,7 +24,7 @@ from te_conformance.workloads.grid_blocks import (
     gaussian,
     tokens_of,
 )
-from te_conformance.workloads.grid_pairs import nearest_spec
+from te_conformance.workloads.grid.pairs import nearest_spec
 
 
 class Reference(NamedTuple):

@@ -29,7 +29,7 @@ class NoScript(Exception):
 
 
 @dataclass(frozen=True)
-class Case:
+class FailedCheck:
     check: str
     """Its name, without parameters."""
     parameters: Mapping[str, object]
@@ -39,7 +39,7 @@ class Case:
     """Its message, or a known issue's symptom."""
 
 
-def script(case: Case, about: Sequence[str]) -> str:
+def script(case: FailedCheck, about: Sequence[str]) -> str:
     """The lines of `about` become its opening comment."""
     if smallest := re.search(r"--row=(\S+)$", case.failure):  # Whichever check ran that row.
         case = replace(case, check="test_grid", parameters={"row": SizedRow.parse(smallest[1])})
@@ -52,7 +52,7 @@ def script(case: Case, about: Sequence[str]) -> str:
     code = _ENVIRONMENT.get_template(template).render(values)
     imports = sorted(quote.imports - set(code.splitlines()))
     code = pruned(code.replace(_IMPORTS, "".join(f"{line}\n" for line in imports)))
-    lines = ["Exits 1 while this fault is there:", "", *"\n".join(about).splitlines()]
+    lines = ["Exits 1 while this bug is there:", "", *"\n".join(about).splitlines()]
     # The first two lines are ours, because there Python obeys a comment that names an encoding.
     comment = (f"# {''.join(filter(str.isprintable, line))}".rstrip() for line in lines)
     return "\n".join(comment) + "\n" + re.sub(r"\n{4,}", "\n\n\n", code).rstrip() + "\n"

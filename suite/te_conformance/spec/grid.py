@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from te_conformance.spec.options import FACTORS, MODULES, NEVER_TOGETHER, OPTIONS, Option
+from te_conformance.spec.patterns import matching
 from te_conformance.spec.recipes import BF16, CURRENT, DELAYED, IN_BLOCKS, Precision
 
 ROWS_FILE = Path(__file__).with_name("grid_rows.txt")
@@ -112,7 +112,9 @@ class Row:
 @cache
 def _matching(pattern: str) -> frozenset[str]:
     words = (*MODULES, *PRECISIONS, *OPTIONS)
-    return frozenset(w for w in words if any(fnmatchcase(w, glob) for glob in pattern.split("|")))
+    for glob in (glob for glob in pattern.split("|") if not matching(glob, words)):
+        raise LookupError(f"{glob!r} matches no module, recipe or option of the grid")
+    return frozenset(matching(pattern, words))
 
 
 def committed() -> dict[Row, str]:

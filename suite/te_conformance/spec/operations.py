@@ -21,7 +21,7 @@ _OF_A_GEMM = _OF_A_BIAS | {
 }
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     kind: str
     args: tuple[object, ...] = ()
     options: Mapping[str, object] = {}
@@ -39,10 +39,10 @@ class Chain:
         out, width = self.arguments["out_features"], self.arguments["in_features"]
         return 1 if self.module == "ops.Sequential" else out // width
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Operation]:
         given, in_place = self.arguments.get, {"in_place": True}
         width, out = self.arguments["in_features"], self.arguments["out_features"]
-        steps = [Step("MakeExtraOutput", (), in_place)] if given("MakeExtraOutput") else []
+        steps = [Operation("MakeExtraOutput", (), in_place)] if given("MakeExtraOutput") else []
         if self.module == "ops.Sequential":
             steps += self._mlp(width, out)
         elif self.module == "ops.Linear":
@@ -51,34 +51,36 @@ class Chain:
             options = {"bias": given("bias", True)} | self._taken(_OF_A_GEMM)
             steps += [self._weighted("GroupedLinear", "", options, given("num_gemms"), width, out)]
         if given("ConstantScale"):
-            steps.append(Step("ConstantScale", (given("ConstantScale"),)))
+            steps.append(Operation("ConstantScale", (given("ConstantScale"),)))
         if given("AddExtraInput"):
-            steps.append(Step("AddExtraInput", (), in_place))
+            steps.append(Operation("AddExtraInput", (), in_place))
         return steps
 
-    def _mlp(self, width: int, ffn: int) -> list[Step]:
+    def _mlp(self, width: int, ffn: int) -> list[Operation]:
         given = self.arguments.get
         activation, norm = given("activation", "gelu"), given("normalization", "LayerNorm")
         options = given("activation_params", {}) | self._taken(_OF_AN_ACTIVATION)
         return [
             self._weighted(norm, "layer_norm_", self._taken(_OF_A_NORM), width),
             *self._linear("fc1_", width, ffn * (1 + activation.endswith("glu"))),
-            Step(_ACTIVATIONS[activation], (), options),
+            Operation(_ACTIVATIONS[activation], (), options),
             *self._linear("fc2_", ffn, width),
         ]
 
-    def _linear(self, prefix: str, width: int, out: int) -> list[Step]:
+    def _linear(self, prefix: str, width: int, out: int) -> list[Operation]:
         given, options = self.arguments.get, self._taken(_OF_A_GEMM)
-        steps, bias = [Step("Quantize")] if given("Quantize") else [], given("bias", True)
+        steps, bias = [Operation("Quantize")] if given("Quantize") else [], given("bias", True)
         if not given("BasicLinear"):
             return [*steps, self._weighted("Linear", prefix, {"bias": bias} | options, width, out)]
         steps.append(self._weighted("BasicLinear", prefix, options, width, out))
         options = self._taken(_OF_A_BIAS) | {"tensor_parallel": "parallel_mode" in self.arguments}
         return [*steps, self._weighted("Bias", prefix, options, out)] if bias else steps
 
-    def _weighted(self, kind: str, prefix: str, options: dict[str, Any], *args: object) -> Step:
+    def _weighted(
+        self, kind: str, prefix: str, options: dict[str, Any], *args: object
+    ) -> Operation:
         place = {"device": self.arguments["device"], "dtype": self.arguments["params_dtype"]}
-        return Step(kind, args, place | options, prefix)
+        return Operation(kind, args, place | options, prefix)
 
     def _taken(self, names: dict[str, str]) -> dict[str, Any]:
         return {own: self.arguments[name] for name, own in names.items() if name in self.arguments}

@@ -10,8 +10,10 @@ import pydantic
 from pydantic import Field
 
 from te_conformance.store import files
+from te_conformance.store.fields import Count
 from te_conformance.store.files import BadFile
-from te_conformance.store.models import FORMAT, MOST_EXPERTS, Count, Layer, Model, Width, merged
+from te_conformance.store.layers import MOST_EXPERTS, Layer, Width, merged
+from te_conformance.store.models import FORMAT, Model
 
 VOCABULARY_MULTIPLE = 128
 _AS_MEGATRON = {"is_first_microbatch": True, "fuse_wgrad_accumulation": True}

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal, get_args
@@ -14,6 +13,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from te_conformance.paths import PACKAGE
 from te_conformance.spec import RECIPES
+from te_conformance.spec.patterns import matching, names
 from te_conformance.store import files
 from te_conformance.store.files import BadFile, Strict
 
@@ -80,8 +80,7 @@ class Scope(Strict):
             return None
         matched: set[str] = set()
         for entry in self.options:
-            globs = entry.removeprefix("!").split("|")
-            found = {o for o in options if any(fnmatchcase(o, glob) for glob in globs)}
+            found = matching(entry.removeprefix("!"), options)
             if bool(found) == entry.startswith("!"):
                 return None
             matched |= found
@@ -267,9 +266,8 @@ def neighbours(version: str) -> list[str]:
 
 
 def _glob(pattern: str, name: str) -> bool:
-    """With literal brackets. A pattern without brackets matches all parameters."""
-    glob = re.sub(r"[?[]", r"[\g<0>]", pattern)
-    return fnmatchcase(name, glob) or fnmatchcase(name.partition("[")[0], glob)
+    """A pattern without brackets matches all parameters."""
+    return names(pattern, name) or names(pattern, name.partition("[")[0])
 
 
 def load(path: Path) -> list[Issue]:

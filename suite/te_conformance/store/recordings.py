@@ -14,8 +14,8 @@ from pydantic import Field, TypeAdapter, model_validator
 from te_conformance.spec import Precision, TransformerLayer
 from te_conformance.spec.models import LayerSpec, Sized
 from te_conformance.store import files
+from te_conformance.store.fields import Count, Text
 from te_conformance.store.files import BadFile, Strict
-from te_conformance.store.models import Count, Text
 from te_conformance.store.results import Setting
 
 FORMAT: Literal["te-conformance recording"] = "te-conformance recording"
@@ -27,7 +27,7 @@ MOST_WEIGHTS, MOST_TOKENS = 2**27, 256
 _MODULES = {kind.__name__: kind for kind in (*get_args(LayerSpec), TransformerLayer)}
 
 
-class Case(Strict):
+class RecordedLayer(Strict):
     """One layer on one target. It describes itself, so that a replay needs no `--model`."""
 
     target: Text
@@ -38,8 +38,8 @@ class Case(Strict):
     precision: Precision
 
     @staticmethod
-    def of(target: str, layer: Sized) -> "Case":
-        return Case(
+    def of(target: str, layer: Sized) -> "RecordedLayer":
+        return RecordedLayer(
             target=target,
             name=layer.name,
             module=type(layer.spec).__name__,
@@ -49,7 +49,7 @@ class Case(Strict):
         )
 
     @model_validator(mode="after")
-    def _is_a_layer(self) -> "Case":
+    def _is_a_layer(self) -> "RecordedLayer":
         if self.module not in _MODULES:
             raise ValueError(f"unknown module {self.module!r}")
         if self.layer.groups > MOST_TOKENS or self.layer.weights > MOST_WEIGHTS:
@@ -73,7 +73,7 @@ class Index(Strict):
     format: Literal["te-conformance recording"]
     version: Literal[1]
     setting: Setting
-    cases: Annotated[list[Case], Field(min_length=1)]
+    cases: Annotated[list[RecordedLayer], Field(min_length=1)]
 
 
 def member(target: str, layer: Sized | str) -> str:
@@ -111,13 +111,16 @@ def prepare(folder: Path) -> None:
         raise BadFile(folder, f"it holds a recording; remove its {FILE} or name another folder")
 
 
-def stage(scratch: Path, case: Case, content: bytes) -> None:
+def stage(scratch: Path, case: RecordedLayer, content: bytes) -> None:
     (scratch / case.member).write_bytes(content)
     files.write(scratch / f"{case.member}.json", case)
 
 
-def staged(scratch: Path) -> list[Case]:
-    return [Case.model_validate_json(path.read_bytes()) for path in sorted(scratch.glob("*.json"))]
+def staged(scratch: Path) -> list[RecordedLayer]:
+    return [
+        RecordedLayer.model_validate_json(path.read_bytes())
+        for path in sorted(scratch.glob("*.json"))
+    ]
 
 
 def write(folder: Path, setting: Setting, scratch: Path) -> int:

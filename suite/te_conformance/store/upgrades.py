@@ -4,12 +4,12 @@ Each table maps a pattern to the release that made the change. Only `*` is speci
 workload whose `version` was raised needs no entry: its baseline records the older version.
 """
 
-import re
 from collections.abc import Mapping
 
 from packaging.version import InvalidVersion, Version
 
 from te_conformance import __version__
+from te_conformance.spec.patterns import names
 from te_conformance.store.baselines import SUITE, Entry
 from te_conformance.store.results import Setting
 
@@ -70,7 +70,6 @@ def _changed(table: Mapping[str, str], key: str, old: str, new: str = __version_
     except InvalidVersion:  # Not written by a released version.
         return None
     for pattern, release in table.items():
-        matches = re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), key)
-        if matches and after < Version(release) <= until:
+        if names(pattern, key) and after < Version(release) <= until:
             return release
     return None

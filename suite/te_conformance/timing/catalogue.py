@@ -26,11 +26,11 @@ from te_conformance.timing.workloads import (
     Generation,
     GroupedGemm,
     Pass,
-    Step,
+    TrainingStep,
     Update,
     Workload,
 )
-from te_conformance.workloads import gpt, megatron
+from te_conformance.workloads.language import gpt, megatron
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _steps(
     device: str, size: gpt.Size, batch: int, gib: tuple[float, float] = (0, math.inf)
 ) -> Iterator[Entry]:
     for precision in (BF16, DELAYED, CURRENT):
-        step = Step(f"{STEP}{size}_batch{batch}", precision, replace(size, batch=batch))
+        step = TrainingStep(f"{STEP}{size}_batch{batch}", precision, replace(size, batch=batch))
         yield Entry(step, device, full=size == gpt.LARGE or precision == CURRENT, gib=gib)
 
 

@@ -16,7 +16,7 @@ from te_conformance.judge.measure import Measure
 from te_conformance.machine import memory
 from te_conformance.machine.description import Machine
 from te_conformance.machine.telemetry import Card, watching
-from te_conformance.nodes.launch import NEIGHBOURS
+from te_conformance.processes import NEIGHBOURS
 from te_conformance.store.baselines import SUITE, Conditions, Entry, Run
 from te_conformance.store.timings import TimingResult
 from te_conformance.targets.base import Target

@@ -23,9 +23,9 @@ from te_conformance.spec import (
 )
 from te_conformance.targets.base import Casts, Fp8Weights, Gemms, Parts, Target
 from te_conformance.timing.timer import Rounds
-from te_conformance.workloads import gpt, megatron, sequences
-from te_conformance.workloads.megatron_blocks import Heads, core_attention
-from te_conformance.workloads.training import GENERATED, GIVEN, Trainer
+from te_conformance.workloads.language import gpt, megatron, sequences
+from te_conformance.workloads.language.megatron_blocks import Heads, core_attention
+from te_conformance.workloads.language.training import GENERATED, GIVEN, Trainer
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Pass(Workload):
 
 
 @dataclass(frozen=True)
-class Step(Workload):
+class TrainingStep(Workload):
     """A training step of the GPT, optimizer included."""
 
     size: gpt.Size
@@ -186,7 +186,7 @@ class BlockStep(Workload):
     size: megatron.Size
     setup: megatron.Setup
 
-    rounds = Step.rounds
+    rounds = TrainingStep.rounds
     unit = "tokens/s"
 
     @property

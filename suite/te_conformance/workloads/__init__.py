@@ -1,1 +1,1 @@
-"""Workloads that run on the targets: seeded module inputs, a GPT and its training task."""
+"""What is done to a target, with a folder for each subject."""

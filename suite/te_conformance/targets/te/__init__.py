@@ -28,7 +28,7 @@ from te_conformance.targets.base import (
     dtype_of,
     load_weights,
 )
-from te_conformance.targets.te import blocks, extra_state, meta, parts, quantized, uses
+from te_conformance.targets.te import blocks, compat, extra_state, meta, parts, quantized, uses
 from te_conformance.targets.te.attention import attention_backend
 from te_conformance.targets.te.configured import ConfiguredModule
 from te_conformance.targets.te.modules import construct
@@ -61,18 +61,12 @@ def _refusals() -> dict[str, str]:
     """A recipe whose support query is gone has not been refused, and its checks run."""
     classes = import_module("transformer_engine.common.recipe")
     answers = {
-        name: getattr(_state(), query, lambda: (True, ""))()
+        name: getattr(compat.state_manager(), query, lambda: (True, ""))()
         if hasattr(classes, RECIPE_CLASSES.get(name, "DelayedScaling"))
         else (False, "this release does not have it")
         for name, query in _SUPPORT_QUERIES.items()
     }
     return {name: reason for name, (available, reason) in answers.items() if not available}
-
-
-def _state() -> Any:
-    renamed = hasattr(import_module("transformer_engine.pytorch"), "autocast")  # In 2.9.
-    module = import_module(f"transformer_engine.pytorch.{'quantization' if renamed else 'fp8'}")
-    return module.FP8GlobalStateManager
 
 
 def _with_fused_qkv(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -113,7 +107,7 @@ class TeTarget:
         return load_weights(module, weights)
 
     def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:
-        return self._region(recipe) if recipe else nullcontext()
+        return compat.autocast(self._recipe(recipe)) if recipe else nullcontext()
 
     def amp(self, dtype: torch.dtype) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, dtype)
@@ -165,21 +159,22 @@ class TeTarget:
         return sum(copy.nbytes for copy in stored if copy is not None)
 
     def reset(self) -> None:
-        _state().reset()
+        compat.state_manager().reset()
         uses.forget_recompute()
         uses.forget_process_groups()
 
     @staticmethod
     def active_recipe() -> Recipe | None:
         """The scaling and format of the enclosing autocast."""
-        return meta.described(_state().get_fp8_recipe()) if _state().is_fp8_enabled() else None
+        state = compat.state_manager()
+        return meta.described(state.get_fp8_recipe()) if state.is_fp8_enabled() else None
 
     def suspended(self) -> AbstractContextManager[object]:
         """Disables an enclosing FP8 autocast, which `autocast(None)` does not."""
-        return (getattr(self.te, "autocast", None) or self.te.fp8_autocast)(enabled=False)
+        return compat.autocast(enabled=False)
 
     def calibrating(self, recipe: Recipe) -> AbstractContextManager[object]:
-        return self._region(recipe, enabled=False, calibrating=True)
+        return compat.autocast(self._recipe(recipe), enabled=False, calibrating=True)
 
     def checkpoint(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         return self.te.checkpoint(function, *args, **kwargs)
@@ -222,12 +217,7 @@ class TeTarget:
         return self.te.get_cpu_offload_context(True, layers - 1, layers, offload_weights=False)
 
     def counting(self, weights: Sequence[Tensor]) -> AbstractContextManager[Work]:
-        return uses.counting(_state(), weights)
-
-    def _region(self, recipe: Recipe, **options: bool) -> AbstractContextManager[object]:
-        if hasattr(self.te, "autocast"):
-            return self.te.autocast(recipe=self._recipe(recipe), **options)
-        return self.te.fp8_autocast(fp8_recipe=self._recipe(recipe), **options)
+        return uses.counting(compat.state_manager(), weights)
 
     def _recipe(self, recipe: Recipe) -> object:
         name, options = recipe_call(recipe)
@@ -241,8 +231,9 @@ class TeTarget:
     def storing(self, recipe: Recipe | None, **options: bool) -> AbstractContextManager[object]:
         if recipe is None:
             return nullcontext()
-        name = "quantized_model_init" if self.version >= (2, 9) else "fp8_model_init"
-        return parts.find(name, *options)(recipe=self._recipe(recipe), **options)
+        return parts.find(compat.model_init_name(), *options)(
+            recipe=self._recipe(recipe), **options
+        )
 
     def _quantizer(self, format: Format, scale: Tensor | None) -> Any:
         tensors = import_module("transformer_engine.pytorch.tensor.float8_tensor")

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from te_conformance.targets.base import Declined
+from te_conformance.targets.te import compat
 
 _SWITCHES = {name: f"NVTE_{name.upper()}_ATTN" for name in ("flash", "fused", "unfused")}
 _NO_BACKEND = "No dot product attention"
@@ -69,7 +70,7 @@ def _takes_plain_attention(backend: str) -> bool:
     # Some releases have no deterministic kernel for Blackwell, which a user may ask for.
     with _only(backend), mock.patch.dict(os.environ, NVTE_ALLOW_NONDETERMINISTIC_ALGO="1"):
         try:
-            with (getattr(te, "autocast", None) or te.fp8_autocast)(enabled=False):
+            with compat.autocast(enabled=False):
                 te.DotProductAttention(2, 64)(*qkv)
         except ValueError as error:
             if _NO_BACKEND not in str(error):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.machine.capabilities import release
-from te_conformance.spec.operations import Chain, Step
+from te_conformance.spec.operations import Chain, Operation
 from te_conformance.targets.base import Missing, Slots
 from te_conformance.targets.te.configured import require_arguments, tracker
 
@@ -21,7 +21,7 @@ class Operations(nn.Module):
         self.widening = chain.widening
         self.inner = _make("Sequential", *map(self.operation, chain.steps()))
 
-    def operation(self, step: Step) -> Any:
+    def operation(self, step: Operation) -> Any:
         operation = _make(step.kind, *step.args, **step.options)
         groups = ["", *map(str, range(self.arguments.get("num_gemms", 0)))]
         for attribute in (kind + group for kind in ("weight", "bias") for group in groups):

@@ -1,7 +1,6 @@
-"""Ways of running TE's modules that need its private state, or differ between its releases."""
+"""Ways of running TE's modules that need its private state."""
 
 import gc
-import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.targets.base import Work
+from te_conformance.targets.te import compat
 from te_conformance.targets.te.attention import choose_again
 
 # Fused attention may add in any order, and its choice of kernel depends on the call. The Python
@@ -78,10 +78,7 @@ def graphed(
     modules: Sequence[nn.Module], samples: Sequence[Tensor], recipe: object, cached: bool
 ) -> None:
     make = import_module("transformer_engine.pytorch").make_graphed_callables
-    names = ("enabled", "recipe", "cache_quantized_params")
-    if "recipe" not in inspect.signature(make).parameters:
-        names = ("fp8_enabled", "fp8_recipe", "fp8_weight_caching")
-    options = dict(zip(names, (recipe is not None, recipe, cached), strict=True))
+    options = compat.graph_options(recipe, cached)
     kind, graph = type(modules[0]), import_module("transformer_engine.pytorch.graph")
     gc.disable()  # Freeing an earlier graph during a capture would end the capture.
     try:  # TE wraps the class's call and sets a global flag, and undoes neither if it raises.

@@ -1,0 +1,1 @@
+"""Attention, its dropout and its rotary positions."""

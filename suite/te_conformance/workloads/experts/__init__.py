@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing, permuting and padding."""

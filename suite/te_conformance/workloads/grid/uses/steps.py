@@ -1,0 +1,77 @@
+"""Uses that do something between the steps of training."""
+
+from __future__ import annotations
+
+import copy
+import io
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from te_conformance.judge.exactly import equal
+from te_conformance.judge.measure import Measure
+from te_conformance.spec import CURRENT, DELAYED
+from te_conformance.spec.options import DROPOUT
+from te_conformance.workloads.grid.use import LAST_STEP, Use
+from te_conformance.workloads.grid.uses.calling import amp
+
+if TYPE_CHECKING:
+    from te_conformance.workloads.grid.training import Training
+
+
+class Resume(Use):
+    def before_step(self, run: Training, step: int) -> None:
+        if step != LAST_STEP:
+            return
+        file = io.BytesIO()
+        torch.save(run.model.blocks.state_dict(), file)
+        run.restart()
+        if self.row.has("resume:into_a_used_model"):
+            run.discarded_pass(run.recipe)
+        state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        self.target.restore(run.model.blocks, state)
+
+
+class CopiedAfterTraining(Use):
+    def before_step(self, run: Training, step: int) -> None:
+        if step == LAST_STEP:
+            run.model.adopt(copy.deepcopy(run.model.blocks))
+
+
+class Graphs(Use):
+    def before_step(self, run: Training, step: int) -> None:
+        if step == 0 or (step == LAST_STEP and self.row.has("resume*")):
+            samples = [run.batch(0, 0).x, run.batch(0, 0).x.requires_grad_()]
+            cached = self.row.has("is_first_microbatch")
+            with amp(self.target, self.row):
+                self.target.graphed(list(run.model.blocks), samples, run.recipe, cached)
+
+
+class AnotherRecipe(Use):
+    def before_step(self, run: Training, step: int) -> None:
+        if step == 0 or self.row.recipe != "delayed":
+            run.discarded_pass((DELAYED if self.row.recipe == "current" else CURRENT).recipe)
+
+
+class Evaluation(Use):
+    """On the batch that comes next, so that the amax that it leaves changes nothing."""
+
+    output: Tensor | None = None
+
+    def before_step(self, run: Training, step: int) -> None:
+        if step == 0 and self.row.has("*:after_training"):
+            return
+        batch, quantized = run.batch(step, 0), not self.row.has("no_grad:unquantized")
+        run.model.blocks.eval()
+        with torch.inference_mode() if self.row.has("inference_mode") else torch.no_grad():
+            y = run.forward(batch, run.recipe if quantized else None)
+        run.model.blocks.train()
+        self.output = y.flatten(0, -2) if quantized else None
+
+    def judge_step(self, run: Training, step: int) -> Iterator[Measure]:
+        if self.output is not None and not self.row.has(DROPOUT):
+            trained = run.trace.results[f"step {step}, microbatch 0, output"]
+            why = "without dropout, evaluation computes what training does"
+            yield equal(f"step {step}, evaluation's output", self.output, trained, why)

@@ -1,0 +1,1 @@
+"""Small language models, their loss and their training task."""

@@ -1,0 +1,1 @@
+"""Checkpoints that one stack records and another replays."""
