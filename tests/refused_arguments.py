@@ -22,7 +22,7 @@ from te_conformance.spec.te_names import SPELLINGS, recipe_call
 from te_conformance.store import known_issues, unsupported
 from te_conformance.store.unsupported import Unsupported
 from te_conformance.targets.te import TeTarget
-from te_conformance.workloads.grid.blocks import arguments_of
+from te_conformance.workloads.grid.blocks import layer_of
 from te_conformance.workloads.grid.search import Search
 
 te = import_module("transformer_engine.pytorch")
@@ -40,7 +40,8 @@ OF_USES = {
 
 def keywords(row):
     """Each function that the row calls by its path in TE, with each argument that it names."""
-    init, call = arguments_of(row)
+    layer = layer_of(row)
+    init, call = layer.init, layer.call
     init |= {"device": None, "params_dtype": None}
     if row.module in OPS:
         steps = Chain(row.module, init).steps()

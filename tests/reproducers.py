@@ -1,74 +1,104 @@
-"""The reproducers of the cases that passed in a run of ci/te-on-cpu must exit 0 on its release."""
+"""Runs reproducers on simulated TE 2.21.
+
+The script for a planted fault must be short, and exit 1 with the fault and 0 without it. With
+--rows, the scripts of the rows that passed in a report must exit 0.
+"""
 
 import argparse
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 
+from faults.running import TE_VERSION, run_checks
 from releases import ROOT, folder_of
-from te_conformance.repro.examples import case_of
-from te_conformance.repro.scripts import NoScript, script
+from te_conformance.repro import rows
+from te_conformance.repro.script import NoScript
+from te_conformance.spec.grid import Row
 from te_conformance.store import results
 
-# A script has these words where the stand-in alone would not do.
-NEEDS_A_CARD = ("make_graphed_callables", "get_cpu_offload_context", "torch.autocast")
+# Each fault, and the check or the row that it fails.
+PLANTED = {
+    "ties_round_away": "test_every_code_and_tie_rounds_to_nearest_even[te-fp32-E4M3]",
+    "weight_gradient_gain": "test_fp8_linear_multiplies and plain and delayed",
+    "large_te_gemm_spoils_a_tile": "test_a_training_size_linear",
+    "wrong_gelu_gradient": "test_module_is_exact and LayerNormMLP-plain",
+    "rope_backward_turns_forward": "test_rope_turns_each_pair",
+    "loss_mask_lost": "test_cross_entropy_is_exact",
+    "epsilon_is_corrected_too": "test_an_optimizer_follows",
+    "epsilon_ignored": "--row=LayerNormMLP-bf16-eps:0.25",
+    "weight_cache_never_refreshed": "--row=Linear-current-is_first_microbatch",
+    "scales_not_loaded": "--row=Linear-delayed-resume",
+    "grouped_main_grad_overwritten": "--row=GroupedLinear-bf16-microbatches+fuse_wgrad_accumulation",
+    "recompute_draws_new_dropout": "--row=TransformerLayer-bf16-hidden_dropout:0.2+checkpoint",
+}
+MOST_LINES_OF_A_CALL, MOST_LINES_OF_A_ROW = 40, 100
 
 
-def run(release, scripts, folder):
-    """The exit status of each script. Their text and output stay in `folder`."""
-    by_card, statuses = defaultdict(list), {}
-    (folder / release).mkdir(parents=True, exist_ok=True)
-    for name, text in scripts.items():
-        path = folder / release / f"{name[:200]}.py"
-        path.write_text(text)
-        card = "b200" if "recipes.MXFP8" in text or "recipes.NVFP4" in text else "h100"
-        by_card[card if any(word in text for word in NEEDS_A_CARD) else ""].append((name, path))
-    for card, named in by_card.items():
-        env = {
-            "PYTHONPATH": f"{folder_of(release)}:{ROOT}/tests:{ROOT}/suite",
-            "SIMULATED_CARD": card,
-        }
-        command = [sys.executable, "-m", "te_stand_in.scripts", *(path for _, path in named)]
-        printed = subprocess.check_output(command, env=os.environ | env)
-        statuses |= zip(dict(named), json.loads(printed.splitlines()[-1]), strict=True)
-    return statuses
+def statuses(paths, release=TE_VERSION, **environment):
+    """Each script's output stays beside it."""
+    environment["PYTHONPATH"] = f"{folder_of(release)}:{ROOT}/tests:{ROOT}/suite"
+    command = [sys.executable, "-Wignore", "-m", "te_stand_in.scripts", *paths]
+    printed = subprocess.check_output(command, env=os.environ | environment)
+    return json.loads(printed.splitlines()[-1])
 
 
-def healthy(options):
-    report, by_check, scripts = results.load(options.report), defaultdict(list), {}
-    for check in report.checks:
-        if check.outcome == "passed" and chosen(check.key, options):
-            by_check[check.name].append(
-                check.parameters if check.name == "test_grid" else check.key
-            )
-    for names in by_check.values():
-        for name in random.Random(0).sample(names, min(len(names), options.most)):
-            with suppress(NoScript):
-                scripts[name] = script(case_of(name), [name])
-    statuses = run(release := report.setting.stack["TE"], scripts, options.out)
-    wrong = [name for name, status in statuses.items() if status != 0]
-    for name in wrong:
-        lines = (options.out / release / f"{name[:200]}.log").read_text().strip().splitlines()
-        print(f"WRONG: {name} exits {statuses[name]}: {lines[-1][:150]}")
-    print(f"{len(statuses) - len(wrong)} of {len(statuses)} exit 0; see {options.out}")
-    return wrong or not statuses
+def with_a_fault(fault, out):
+    """Its script and that script's exit status, or why it has none."""
+    chosen = PLANTED[fault]
+    selection = ["-k", "test_grid[", chosen] if chosen.startswith("--row") else ["-k", chosen]
+    run_checks("te", fault, *selection, "-x", f"--report={out / fault}")
+    if not (scripts := sorted((out / fault).glob("repro/*.py"))):
+        return None, [check.no_reproducer for check in results.load(out / fault).checks][-1:]
+    return scripts[0], statuses(scripts[:1], FAULT=fault)[0]
 
 
-def chosen(name, options):
-    return any(fnmatchcase(name, glob) for glob in options.globs or ["*"])
+def planted(faults, out):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = dict(zip(faults, pool.map(with_a_fault, faults, [out] * len(faults)), strict=True))
+    scripts = [script for script, _ in found.values() if script]
+    healthy = dict(zip(scripts, statuses(scripts), strict=True))
+    for fault, (script, status) in found.items():
+        if script is None:
+            yield False, f"{fault}: no script: {status}"
+            continue
+        lines, is_a_call = len(script.read_text().splitlines()), script.with_suffix(".pt").exists()
+        most = MOST_LINES_OF_A_CALL if is_a_call else MOST_LINES_OF_A_ROW
+        said = f"{fault}: {lines} lines, exits {status} with it and {healthy[script]} without"
+        yield (status, healthy[script]) == (1, 0) and lines <= most, said
+
+
+def of_passed_rows(folder, out):
+    report, scripts = results.load(folder), {}
+    for check in (c for c in report.checks if (c.name, c.outcome) == ("test_grid", "passed")):
+        row = Row.parse(check.parameters)
+        with suppress(NoScript):
+            (path := out / f"row-{len(scripts)}.py").write_text(rows.script(row).code)
+            scripts[path] = row
+    card = {"SIMULATED_CARD": "h100"} if "simulated" in report.setting.device else {}
+    found = statuses(scripts, report.setting.stack["TE"], **card)
+    for (path, row), status in zip(scripts.items(), found, strict=True):
+        yield status == 0, f"{row}: {path} exits {status}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="ci/repros", description=__doc__)
+    parser.add_argument("faults", nargs="*", metavar="FAULT", help="default: all that it knows")
+    parser.add_argument("--rows", type=Path, metavar="REPORT", help="of ci/te-on-cpu -m grid")
+    options = parser.parse_args()
+    out = Path(tempfile.mkdtemp(prefix="repros-"))
+    faults = options.faults or list(PLANTED)
+    found = list(of_passed_rows(options.rows, out) if options.rows else planted(faults, out))
+    for is_right, said in (pair for pair in found if not (options.rows and pair[0])):
+        print(said if is_right else f"WRONG: {said}")
+    right = sum(is_right for is_right, _ in found)
+    print(f"{right} of {len(found)} scripts do as they should; see {out}")
+    return not 0 < right == len(found)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="ci/repros", description=__doc__)
-    parser.add_argument("report", type=Path)
-    parser.add_argument("globs", nargs="*")
-    parser.add_argument("--most", type=int, default=8, help="cases of each check")
-    parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir(), "repros"))
-    sys.exit(bool(healthy(parser.parse_args())))
+    sys.exit(main())

@@ -1,9 +1,12 @@
 """Runs the suite as a user does, in a process of its own."""
 
+import multiprocessing
 import os
 import re
+import runpy
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -17,6 +20,11 @@ needs_newest_te = pytest.mark.skipif(
     not os.getenv("TE_CONFORMANCE_COMMAND", "").startswith("ci/te-on-cpu 2.21.0"),
     reason="it runs under ci/te-on-cpu 2.21.0",
 )
+
+# Importing torch is half of a short run, so runs are forked from a process that has done it.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes", "numpy"])
+SECONDS = 900
 
 ONE_CHECK = ("-k", "test_fp8_linear and torch-Linear-smallest and delayed")
 
@@ -61,7 +69,7 @@ def python(folder, *args, cwd=None, **variables):
         env=environment(folder, **variables),
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=SECONDS,
     )
     return Finished(done.returncode, done.stdout + done.stderr)
 
@@ -79,9 +87,28 @@ def pytest_arguments(folder, *args, plugin=None, cpu=True):
 
 def run_pytest(folder, *args, plugin=None, cpu=True, **variables):
     arguments = pytest_arguments(folder, *args, plugin=plugin, cpu=cpu)
-    finished = python(folder, *arguments, cwd=ROOT, **variables)
-    finished.junit = folder / "junit.xml"
-    return finished
+    with tempfile.NamedTemporaryFile("r") as output:
+        given = arguments[2:], environment(folder, **variables), output.name
+        run = FORKS.Process(target=_be_pytest, args=given)
+        run.start()
+        run.join(SECONDS)
+        run.kill()
+        return Finished(run.exitcode, output.read(), folder / "junit.xml")
+
+
+def _be_pytest(arguments, variables, output):
+    """As `python -m pytest` in the checkout."""
+    import torch
+
+    for stream in (1, 2):
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(ROOT)
+    torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
+    sys.path[:0] = [str(ROOT), *variables["PYTHONPATH"].split(os.pathsep)]
+    sys.argv = ["pytest", *arguments]
+    runpy.run_module("pytest", run_name="__main__", alter_sys=True)
 
 
 def command(folder, *args, **variables):

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 from te_conformance.judge.sums import judge_sum
 from te_conformance.reference.arithmetic import Exact
-from te_conformance.reference.configured import Configured
+from te_conformance.reference.layers import LayerFormula
 from te_conformance.reference.modules import Formulas
+from te_conformance.spec.layers import Layer
 
 GENERATOR = torch.Generator().manual_seed(0)
 X, QKV, PROJ, BIAS = (
@@ -35,11 +36,12 @@ AGE = torch.arange(8)[:, None] - torch.arange(8)
 )
 def test_grouped_query_attention_is_pytorchs(arguments, mask):
     arguments = arguments | {"num_attention_heads": 4, "num_gqa_groups": 2, "qkv_format": "bshd"}
-    reference = Configured(Formulas({"qkv.weight": QKV, "proj.weight": PROJ}, Exact()), arguments)
+    formulas = Formulas({"qkv.weight": QKV, "proj.weight": PROJ}, Exact())
+    reference = LayerFormula(formulas, Layer("MultiheadAttention", arguments))
     qkv = (X @ QKV.T).unflatten(-1, (8, 4)).transpose(1, 2).split([4, 2, 2], 1)
     context = F.scaled_dot_product_attention(*qkv, mask, enable_gqa=True)
     wanted = context.transpose(1, 2).flatten(2) @ PROJ.T
-    torch.testing.assert_close(reference.outputs("MultiheadAttention", X), [wanted])
+    torch.testing.assert_close(reference.outputs(X), [wanted])
 
 
 def test_a_sum_may_be_reordered_but_not_changed():

@@ -8,8 +8,8 @@ import pytest
 import known_issues_table
 from support import python
 from te_conformance.known_issues import words
-from te_conformance.repro.examples import shows_in
 from te_conformance.spec import RECIPES
+from te_conformance.spec.grid import Row
 from te_conformance.spec.options import MODULES, OPTIONS
 from te_conformance.store.known_issues import SHIPPED, shipped
 
@@ -64,13 +64,19 @@ def test_no_match_excuses_every_failure():
     )
 
 
+def shows_in(match, example):
+    if example.startswith("test_"):
+        return match.covers(example)
+    row = Row.parse(example)
+    return match.culprits(row.module, row.recipe, row.names) is not None
+
+
 def test_each_example_is_matched():
     assert failing(lambda i: not i.example or any(shows_in(m, i.example) for m in i.match)) == []
 
 
 def test_each_pattern_names_a_check(tmp_path):
-    code = "from te_conformance.repro.examples import collected; print(*collected(), sep='\\n')"
-    names = python(tmp_path, "-c", code).printed.splitlines()
+    names = python(tmp_path, "-m", "check_names").printed.splitlines()
     assert failing(lambda i: all(any(map(m.covers, names)) for m in i.match if m.check)) == []
 
 

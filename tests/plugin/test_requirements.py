@@ -1,6 +1,5 @@
 """Exit status 0 means that a check passed for everything that was asked for by name."""
 
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -10,7 +9,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from support import run_pytest
+from support import FORKS, run_pytest
 
 # Each check that passes leaves a file, so that the oracle owes nothing to the suite's records.
 CHECKS = """
@@ -42,10 +41,6 @@ MEETS = {
     "mxfp8": lambda target, precision, emulated: "mxfp8" in precision and emulated == "False",
 }
 WORDS = ["te-", "torch-", "fp32", "current", "mxfp8", "skips", "known", "no_check", "not current"]
-
-# Forking from a process that has imported torch makes a run take a fraction of a second.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["te_conformance.api", "te_conformance.targets.registry"])
 
 
 def run_on(machine, folder, args):

@@ -35,5 +35,7 @@ if __name__ == "__main__":
     if os.getenv("SIMULATED_CARD"):
         import_module("simulated_gpu.plugin")
     import_module("te_stand_in.plugin")
+    if os.getenv("FAULT"):
+        import_module("faults.plugin")
     import_module("transformer_engine.pytorch")
     print(json.dumps([status_of(Path(path)) for path in sys.argv[1:]]))

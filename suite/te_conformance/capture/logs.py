@@ -10,7 +10,7 @@ from typing import Any
 
 import pydantic
 
-from te_conformance.store.layers import Layer
+from te_conformance.store.layers import ModelLayer
 from te_conformance.store.models import FORMAT, MOST_LAYERS, Call, Model, Observed, Use
 
 MOST_TOKEN_COUNTS = 3
@@ -97,7 +97,7 @@ class Logs:
         observed = Observed(**versions, whole=not missed, uses=_distinct(uses.values()))
         layers, calls = _layers(seen), [Call(**entry["call"]) for entry in others.values()]
         calls += [layer for layer in layers if isinstance(layer, Call)]
-        known = [layer for layer in layers if isinstance(layer, Layer)]
+        known = [layer for layer in layers if isinstance(layer, ModelLayer)]
         if len(known) > MOST_LAYERS:
             known = sorted(known, key=lambda layer: -layer.flops)[:MOST_LAYERS]
             missed.add(f"all but the {MOST_LAYERS} layers with the most FLOPs")
@@ -115,15 +115,17 @@ class Logs:
         )
 
 
-def _layers(seen: dict[str, _Seen]) -> list[Layer | Call]:
+def _layers(seen: dict[str, _Seen]) -> list[ModelLayer | Call]:
     """A `Call` stands for what no layer can describe, such as a custom recipe."""
-    found: list[Layer | Call] = []
+    found: list[ModelLayer | Call] = []
     for key, same in seen.items():
         given, name = json.loads(key), _as_text("+".join(sorted(same.names)[:MOST_NAMES]))
         given["options"] |= same.uses
         for tokens, calls in representative(same.calls).items():
             try:
-                found.append(Layer(**given, name=name, tokens=tokens, calls=float(f"{calls:.4g}")))
+                found.append(
+                    ModelLayer(**given, name=name, tokens=tokens, calls=float(f"{calls:.4g}"))
+                )
             except pydantic.ValidationError:
                 shape = f"{given['dtype']} {[tokens, given['in_features']]}"
                 described = {name: given[name] for name in ("module", "recipe", "options")}

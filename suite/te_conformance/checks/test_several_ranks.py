@@ -99,10 +99,13 @@ PER_TENSOR = [DELAYED, CURRENT]
 QUANTIZED = [*PER_TENSOR, *ROUND_TO_NEAREST, NVFP4_TO_NEAREST]
 EVERY = [BF16, *QUANTIZED]
 QUICK = [
-    (Sharding("rms_column", "sequence", ("cached", "fused_wgrad")), CURRENT),
+    (
+        Sharding("rms_column", "sequence", ("is_first_microbatch", "fuse_wgrad_accumulation")),
+        CURRENT,
+    ),
     (Sharding("row", "sequence"), BLOCK_SCALING),
     (Sharding("norm_column", "fsdp"), CURRENT),
-    (Sharding("column", "fsdp", ("fp8_parameters",)), CURRENT),
+    (Sharding("column", "fsdp", ("quantized_model_init",)), CURRENT),
 ]
 
 
@@ -119,30 +122,30 @@ def cases(split: Any, rows: list[tuple[str, str, list[Precision]]]) -> list[Any]
 
 TENSOR_PARALLEL = [
     ("norm_column row mlp", "", EVERY),
-    ("pair", "recompute", [BF16, CURRENT]),
+    ("pair", "checkpoint", [BF16, CURRENT]),
 ]
 SEQUENCE_PARALLEL = [
     (" ".join(LAYERS), "", EVERY),
-    ("rms_column row", "cached fused_wgrad", EVERY),
-    ("rms_column row", "recompute", QUANTIZED),
-    ("norm_column row", "evaluation", QUANTIZED),
-    ("norm_column column", "frozen", [CURRENT, *ROUND_TO_NEAREST]),
-    ("norm_column", "norm_output", EVERY),
-    ("norm_column", "gathered_norm_output", EVERY),
-    ("mlp", "gathered_norm_output", [BF16, CURRENT, *ROUND_TO_NEAREST]),
-    ("column row", "original_input", QUANTIZED[1:]),
+    ("rms_column row", "is_first_microbatch fuse_wgrad_accumulation", EVERY),
+    ("rms_column row", "checkpoint", QUANTIZED),
+    ("norm_column row", "no_grad", QUANTIZED),
+    ("norm_column column", "frozen:matrices", [CURRENT, *ROUND_TO_NEAREST]),
+    ("norm_column", "return_layernorm_output", EVERY),
+    ("norm_column", "return_layernorm_output_gathered", EVERY),
+    ("mlp", "return_layernorm_output_gathered", [BF16, CURRENT, *ROUND_TO_NEAREST]),
+    ("column row", "save_original_input", QUANTIZED[1:]),
     ("norm_column column row", "short", QUANTIZED[2:]),  # Scales are padded, or blocks cut.
 ]
 FSDP = [
     ("norm_column column", "", EVERY),
-    ("mlp", "deferred_init", [BF16, CURRENT]),
-    ("column", "fp8_parameters", PER_TENSOR),
-    ("norm_column", "fp8_parameters deferred_init", QUANTIZED),
-    ("column", "fp8_parameters deferred_init no_reshard", QUANTIZED),
-    ("column", "fp8_parameters deferred_init uneven", [CURRENT, NVFP4_TO_NEAREST]),
-    ("column", "fp8_parameters deferred_init no_reshard evaluation", QUANTIZED),
+    ("mlp", "device:meta", [BF16, CURRENT]),
+    ("column", "quantized_model_init", PER_TENSOR),
+    ("norm_column", "quantized_model_init device:meta", QUANTIZED),
+    ("column", "quantized_model_init device:meta no_reshard", QUANTIZED),
+    ("column", "quantized_model_init device:meta uneven", [CURRENT, NVFP4_TO_NEAREST]),
+    ("column", "quantized_model_init device:meta no_reshard no_grad", QUANTIZED),
     # Under delayed scaling, FusedAdam gives no sound one-rank run to compare with.
-    ("column", "fp8_parameters deferred_init fused_adam", QUANTIZED[1:]),
+    ("column", "quantized_model_init device:meta FusedAdam", QUANTIZED[1:]),
 ]
 
 

@@ -182,7 +182,7 @@ def _script(issue: Issue) -> str:
     if issue.script:
         return issue.script.read_text()
     from te_conformance.repro.examples import reproducer  # It needs torch.
-    from te_conformance.repro.scripts import NoScript
+    from te_conformance.repro.script import NoScript
 
     try:
         return reproducer(issue)

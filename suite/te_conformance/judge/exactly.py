@@ -5,11 +5,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from te_conformance.judge.comparisons import Comparison, explained
 from te_conformance.judge.measure import Measure
 
 
 def equal(name: str, got: Tensor, wanted: Tensor, why: str, given: Tensor | None = None) -> Measure:
     """Any NaN equals any NaN and -0 equals 0; otherwise every bit counts."""
+    return explained(same_bits(name, got, wanted, why, given), Comparison("elements", got, wanted))
+
+
+def same_bits(
+    name: str, got: Tensor, wanted: Tensor, why: str, given: Tensor | None = None
+) -> Measure:
+    """Like `equal`, for two runs of the target, of which either may be the wrong one."""
     if got.shape != wanted.shape:
         where = f"shape {list(got.shape)} should be {list(wanted.shape)}"
         count = max(got.numel(), wanted.numel())
@@ -28,6 +36,6 @@ def equal(name: str, got: Tensor, wanted: Tensor, why: str, given: Tensor | None
 def all_equal(got: Mapping[str, Tensor], wanted: Mapping[str, Tensor], why: str) -> list[Measure]:
     absent = torch.empty(0, 0)
     return [
-        equal(name, got.get(name, absent), wanted.get(name, absent), why)
+        same_bits(name, got.get(name, absent), wanted.get(name, absent), why)
         for name in {**wanted, **got}
     ]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from te_conformance.judge.comparisons import Comparison, explained
 from te_conformance.judge.measure import Measure
 from te_conformance.reference.accumulator import ADA
 
@@ -108,6 +109,8 @@ def judge_gemm(
         f"{wanted[row, column]:.6g} ± {allowed[row, column]:.2g}; "
         f"{int((share > 1).sum())} of {share.numel()} elements are out of bounds",
     )
+    sample = product.rows, product.columns, product.shape[1]
+    explained(worst, Comparison("elements", got, wanted, allowed, sample))
     energy = exact.square().sum()
     if energy == 0 or not gaussian:
         return [worst]
@@ -133,4 +136,8 @@ def judge_gemm(
         why=f"rounding averages out, and accumulation over K={k} loses under {drift:.2%}; "
         "a wrong scale does neither",
     )
-    return [worst, noise, gain]
+    return [
+        worst,
+        explained(noise, Comparison("distance", got, wanted, 1 / energy.sqrt(), sample)),
+        explained(gain, Comparison("gain", got, wanted, exact / energy, sample)),
+    ]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from te_conformance.judge.comparisons import Comparison, explained
 from te_conformance.judge.measure import Measure
 from te_conformance.reference import rope
 from te_conformance.spec.attention import Table
@@ -39,4 +40,6 @@ def _bounded(name: str, got: Tensor, exact: Tensor, bound: Tensor, why: str) -> 
     shares = ((got - exact).abs_() / bound).masked_fill_(got == exact, 0)
     worst = tuple(map(int, torch.unravel_index(shares.argmax(), shares.shape)))  # NaN comes first.
     where = f"at {list(worst)}: {got[worst].item():.8g} should be {exact[worst].item():.8g}"
-    return Measure(f"{name}, error over its bound", shares[worst].item(), why, high=1, where=where)
+    subject = f"{name}, error over its bound"
+    measure = Measure(subject, shares[worst].item(), why, high=1, where=where)
+    return explained(measure, Comparison("elements", got, exact, bound))

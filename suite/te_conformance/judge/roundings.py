@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from te_conformance.judge.comparisons import Comparison, explained
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Measure
 
@@ -22,4 +23,5 @@ def within(name: str, got: Tensor, exact: Tensor, room: Tensor, why: str) -> Mea
     used = (error / room).where(error != 0, 0).nan_to_num(math.inf, math.inf)
     at = tuple(int(i) for i in torch.unravel_index(used.argmax(), used.shape or (1,)))[: got.dim()]
     where = f"at {list(at)}: {got[at].item():.7g} should be {exact[at].item():.7g}"
-    return Measure(f"{name}, error over its limit", used[at].item(), why, high=1, where=where)
+    measure = Measure(f"{name}, error over its limit", used[at].item(), why, high=1, where=where)
+    return explained(measure, Comparison("elements", got, exact, room))

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from te_conformance.judge.comparisons import Comparison, explained
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Measure
 
@@ -87,6 +88,8 @@ def judge_tensor(
         high=1 + slack,
         best=1,
     )
+    explained(size, Comparison("distance", got, exact, variance.sum().rsqrt()))
+    explained(gain, Comparison("gain", got, ideal, exact / overlap))
     return [size, gain] if kinked else [size, gain, _worst_region(name, error.square(), variance)]
 
 

@@ -11,6 +11,10 @@ from te_conformance.judge.measure import Measure
 ACCUMULATOR_NOISE = 2.0**-10
 
 
+def sum_limit(terms: int, dtype: torch.dtype) -> float:
+    return (1 + terms) * torch.finfo(dtype).eps / 2 + ACCUMULATOR_NOISE
+
+
 def judge_sum(
     name: str, got: Sequence[Tensor], wanted: Sequence[Tensor], dtype: torch.dtype
 ) -> Measure:
@@ -18,6 +22,6 @@ def judge_sum(
     got, wanted = ([term.cpu().double() for term in terms] for terms in (got, wanted))
     distance = (torch.stack(got).sum(0) - torch.stack(wanted).sum(0)).norm().item()
     size = sum(term.norm().item() for term in wanted)
-    limit = (1 + len(wanted)) * torch.finfo(dtype).eps / 2 + ACCUMULATOR_NOISE
+    limit = sum_limit(len(wanted), dtype)
     why = "each term, and each addition, may be rounded once"
     return Measure(f"{name}, distance from the plain run", distance / (size or 1), why, high=limit)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from te_conformance.judge.block_casts import FP32_ROUNDINGS
+from te_conformance.judge.comparisons import Comparison, explained
 from te_conformance.judge.measure import Measure
 from te_conformance.reference import blocks, scaling
 from te_conformance.reference.formats import E2M1, E4M3, FORMATS, Fp8Format
@@ -39,7 +40,9 @@ def judge_stored(name: str, got: Tensor, wanted: Sum, stored: Tensor | float, at
     where = "{}, element {}: {:.9g} should be {:.9g}".format(at, worst, *pair)
     why = "a step is computed in FP32, and its results are rounded once to their dtypes"
     subject = f"{name}, error in FP32 roundings"
-    return Measure(subject, errors[worst].item(), why, high=ROUNDINGS_IN_A_STEP, where=where)
+    measure = Measure(subject, errors[worst].item(), why, high=ROUNDINGS_IN_A_STEP, where=where)
+    allowed = stored + ROUNDINGS_IN_A_STEP * FP32_ROUNDING * wanted.size
+    return explained(measure, Comparison("elements", got, wanted.value, allowed))
 
 
 def judge_norms(name: str, got: Tensor, wanted: Tensor) -> Measure:

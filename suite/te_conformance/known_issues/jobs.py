@@ -10,7 +10,7 @@ from te_conformance.known_issues.stacks import Stack
 from te_conformance.spec import RECIPES
 from te_conformance.spec.patterns import matching
 from te_conformance.store.known_issues import SERIOUS, Condition, Issue, Match, within
-from te_conformance.store.layers import Layer
+from te_conformance.store.layers import ModelLayer
 from te_conformance.store.models import Model
 
 Seen = Literal["step", "modules", "architecture", "nothing"]
@@ -189,7 +189,7 @@ def _missed_by_the_capture(model: Model) -> list[str]:
     return gaps if gaps and {*gaps} <= {*subjects} else subjects
 
 
-def _words_of(model: Model, layer: Layer) -> set[str]:
+def _words_of(model: Model, layer: ModelLayer) -> set[str]:
     own = {*layer.words}
     if not model.parameters:  # Its rows are how the checks read it.
         own = own.union(*(row.names for row in model.rows_of(layer)))

@@ -11,7 +11,7 @@ from te_conformance.spec import BF16, Linear
 from te_conformance.spec.grid import Row
 from te_conformance.spec.models import Sized
 from te_conformance.store import recordings
-from te_conformance.store.layers import MOST_TOKENS, Layer
+from te_conformance.store.layers import MOST_TOKENS, ModelLayer
 from te_conformance.store.models import Model
 
 CPU_TOKENS = 128
@@ -74,21 +74,21 @@ class ModelCases:
             for value, skip, full in self.values(argument).values()
         ]
 
-    def _model_gemm(self, _: Model, layer: Layer) -> Iterator[ModelCase]:
+    def _model_gemm(self, _: Model, layer: ModelLayer) -> Iterator[ModelCase]:
         for gemm in layer.sized(self.most_tokens).gemms:
             yield ModelCase(gemm, self._why_not(layer, gemm, ONE_PASS))
 
-    def _model_layer(self, _: Model, layer: Layer) -> Iterator[ModelCase]:
+    def _model_layer(self, _: Model, layer: ModelLayer) -> Iterator[ModelCase]:
         sized = layer.sized(self.most_tokens)
         if not isinstance(sized.spec, Linear):  # That is its GEMM.
             yield ModelCase(sized, self._why_not(layer, sized, ONE_PASS))
 
-    def _model_pass(self, _: Model, layer: Layer) -> Iterator[ModelCase]:
+    def _model_pass(self, _: Model, layer: ModelLayer) -> Iterator[ModelCase]:
         sized = layer.sized(self.most_tokens)
         for timed in (replace(sized, precision=BF16), sized):
             yield ModelCase(timed, self._why_not(layer, sized, TIMING, "to time on"))
 
-    def _model_row(self, model: Model, layer: Layer) -> Iterator[ModelCase]:
+    def _model_row(self, model: Model, layer: ModelLayer) -> Iterator[ModelCase]:
         """The grid's own size has the reference, and the model's has its kernels."""
         rows = model.rows_of(layer)
         added = (rows[0].only([*rows[0].options, use]) for use in COMMON_USES if layer.recipe)
@@ -98,7 +98,7 @@ class ModelCases:
             if row.names != row.plain.names:  # Or there is no other run to compare it with.
                 yield ModelCase(layer.at_its_size(row, self.most_tokens), why_not, row not in rows)
 
-    def _model_recording(self, _: Model, layer: Layer) -> Iterator[ModelCase]:
+    def _model_recording(self, _: Model, layer: ModelLayer) -> Iterator[ModelCase]:
         """With two experts at most, and narrowed until a recording takes it."""
         tokens = min(self.most_tokens, recordings.MOST_TOKENS)
         while layer.in_the_grid(tokens).weights > recordings.MOST_WEIGHTS:
@@ -107,7 +107,9 @@ class ModelCases:
         sized = layer.in_the_grid(tokens)
         yield ModelCase(sized, self._why_not(layer, sized, TRAINING, "to train on"))
 
-    def _why_not(self, layer: Layer, sized: Sized, room: Room, what: str = "for") -> str | None:
+    def _why_not(
+        self, layer: ModelLayer, sized: Sized, room: Room, what: str = "for"
+    ) -> str | None:
         if layer.refusal:
             return f"{layer.name}: {layer.refusal}"
         if self.gpu_bytes is None:

@@ -13,7 +13,7 @@ from te_conformance.report import models
 from te_conformance.spec.te_names import RECIPE_CLASSES
 from te_conformance.store import configs
 from te_conformance.store.files import BadFile
-from te_conformance.store.layers import Layer
+from te_conformance.store.layers import ModelLayer
 from te_conformance.store.models import Model
 from te_conformance.store.results import Check, LayerSpeed
 
@@ -90,7 +90,7 @@ class Coverage:
             for line in (*self._switches(model), *models.caveats(model)):
                 yield f"model {model.name}, {line}"
 
-    def _without_its_recipe(self, layer: Layer) -> str | None:
+    def _without_its_recipe(self, layer: ModelLayer) -> str | None:
         context, recipe = self.config.stash[CONTEXT], layer.precision.recipe
         if not recipe or self.target != "te":
             return None

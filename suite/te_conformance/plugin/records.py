@@ -15,10 +15,9 @@ from te_conformance.paths import CHECKS, RUN_INI
 from te_conformance.plugin.baselines import BASELINES
 from te_conformance.plugin.known_issues import evidence_of
 from te_conformance.plugin.options import SUBJECTS
+from te_conformance.plugin.reproducers import with_reproducer
 from te_conformance.plugin.safety import REPEATED
 from te_conformance.plugin.selection import is_check, is_custom, parameters, target_of
-from te_conformance.plugin.session import CONTEXT
-from te_conformance.repro.scripts import FailedCheck, NoScript, script
 from te_conformance.store.results import CRASH, CUSTOM, Check, Measured, Outcome
 
 KINDS = [*SUBJECTS, "benchmark"]
@@ -34,8 +33,8 @@ def pytest_runtest_makereport(
     report = yield
     if is_check(item) and (report.when == "call" or not report.passed):
         check = _record(item, call, report)
-        if report.failed and item.config.option.report:
-            report.reproducer, check = _with_reproducer(item, check)
+        if report.failed and report.when == "call" and item.config.option.report:
+            report.reproducer, check = with_reproducer(item, check)
         # As plain data, they also arrive from xdist's workers.
         report.check = check.model_dump_json()
         report.shown = requirements.shown_by(check.target, _markers(item), bool(check.emulated))
@@ -91,22 +90,6 @@ def _record(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> Chec
         measures=_measures(fixtures.get("expect", Expectations())),
         evidence=evidence_of(item),
     )
-
-
-def _with_reproducer(item: pytest.Item, check: Check) -> tuple[str | None, Check]:
-    machine, seed = item.config.stash[CONTEXT].machine, item.config.option.seed
-    stack = ", ".join(f"{name} {version}" for name, version in machine.stack.items())
-    about = [check.key, check.message, "", f"Seen on {machine.device}: {stack}"]
-    about += [f"{name}={value}" for name, value in machine.flags.items()]
-    try:
-        if is_custom(item):
-            raise NoScript("it is a check of your own")
-        return script(
-            FailedCheck(check.name, parameters(item), check.target, seed, check.message), about
-        ), check
-    except Exception as error:  # Whatever goes wrong here must not cost the run its report.
-        why = str(error) if isinstance(error, NoScript) else f"making it raised {error!r}"
-        return None, check.model_copy(update={"no_reproducer": why})
 
 
 def _markers(item: pytest.Item) -> set[str]:

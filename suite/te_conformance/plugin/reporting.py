@@ -30,7 +30,7 @@ class Report:
         self.folder, self.setting = folder.resolve(), setting_of(config)
         self.running: list[str] = []
         self.failed: set[str] = set()
-        self.scripts: dict[str, str] = {}
+        self.scripts: dict[str, list[str]] = {}
         config.add_cleanup(report_folder.claim(self.folder).release)
         self.writer = results.Writer(self.folder, self.setting)
         pages.write_unfinished(self.setting, [], self.folder)
@@ -64,7 +64,7 @@ class Report:
         with self._stopping_on_error():
             self.writer.update(verdict.ending.model_copy(update={"running": running}))
             recorded = results.load(self.folder)
-            reproducers.write(recorded.checks, self.scripts, self.folder)
+            reproducers.write(self.scripts, recorded.checks, self.folder)
             pages.write(recorded, self.folder)
             self.writer.close()
             return

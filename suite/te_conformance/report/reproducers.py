@@ -1,11 +1,11 @@
 """Puts the reproducers of a run's failures into its report folder."""
 
+import base64
 import re
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from te_conformance.report.terminal import failure_groups
 from te_conformance.store import files
 from te_conformance.store.report_folder import REPRODUCERS
 from te_conformance.store.results import Check
@@ -19,15 +19,15 @@ def path_of(check: Check) -> str:
     return f"{REPRODUCERS}/{words.removeprefix('test_')}_{zlib.crc32(check.key.encode()):08x}.py"
 
 
-def write(checks: Sequence[Check], scripts: Mapping[str, str], folder: Path) -> None:
-    """In each group of failures, one for each check, and for each shrunk row of the grid."""
-    for group in failure_groups(checks):
-        first: dict[object, Check] = {}
-        for check in (check for check in group if check.key in scripts):
-            first.setdefault((check.name, check.message.partition("--row=")[2]), check)
-        for check in first.values():
-            (folder / REPRODUCERS).mkdir(exist_ok=True)
-            files.write_text(folder / path_of(check), scripts[check.key])
+def write(scripts: Mapping[str, Sequence[str]], checks: Sequence[Check], folder: Path) -> None:
+    """Each is the script's text, and the data that it loads in base64."""
+    for check in (check for check in checks if check.key in scripts):
+        (text, data), path = scripts[check.key], folder / path_of(check)
+        path.parent.mkdir(exist_ok=True)
+        if data:
+            with files.replacing(path.with_suffix(".pt")) as file:
+                file.write(base64.b64decode(data))
+        files.write_text(path, text)
 
 
 def written(checks: Sequence[Check], folder: Path) -> dict[str, str]:

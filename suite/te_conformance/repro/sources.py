@@ -1,97 +1,86 @@
-"""Quotes the suite's own definitions for a script, and drops what a script does not use."""
+"""Shortens Python source to what a script needs."""
 
 import ast
+import builtins
+import re
+from collections import Counter
 from collections.abc import Iterator
-from functools import cache
 
-from te_conformance.paths import PACKAGE
-
-_OURS = "te_conformance."
+_NAMED = (ast.FunctionDef, ast.ClassDef)
 
 
-class Quoter:
-    """Quotes each definition once, after those that it uses."""
+class _Plain(ast.NodeTransformer):
+    """Drops annotations and docstrings."""
 
-    def __init__(self) -> None:
-        self.imports: set[str] = set()
-        self._homes: dict[str, str] = {}
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        return ast.arg(node.arg)
 
-    def __call__(self, module: str, *names: str) -> str:
-        """`module` is relative to the package, as in `reference.loss`."""
-        for name in set(names) - _top_level(module).keys():
-            raise LookupError(f"{module} does not define {name}")
-        return "\n\n\n".join(text for name in names for text in self._definitions(module, name))
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.returns = None
+        return self.generic_visit(node)
 
-    def _definitions(self, module: str, name: str) -> Iterator[str]:
-        node = _top_level(module).get(name)
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            alias = next(alias for alias in node.names if _bound_by(alias) == name)
-            home = getattr(node, "module", None)
-            if home and home.startswith(_OURS):
-                yield self(home.removeprefix(_OURS), alias.name)
-            else:
-                self.imports.add(f"from {home} " * bool(home) + f"import {ast.unparse(alias)}")
-        elif node and name not in self._homes:
-            self._homes |= dict.fromkeys(_bound(node), module)
-            for used in _used(node):
-                yield from filter(None, self._definitions(module, used))
-            yield "\n".join(_lines(module)[_first_line(node) - 1 : node.end_lineno])
-        elif node and self._homes[name] != module:
-            raise LookupError(f"{module} and {self._homes[name]} both define {name}")
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
+        return node.value and ast.Assign([node.target], node.value, lineno=node.lineno)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if isinstance(node.value, ast.Constant) else node
 
 
-def pruned(script: str) -> str:
-    """Without the imports, functions, classes and CONSTANTS that nothing in it uses."""
-    statements, lines = ast.parse(script).body, script.splitlines()
-    used = {name for node in statements for name in _used(node) if name not in _bound(node)}
-    idle = [node for node in statements if _is_optional(node) and used.isdisjoint(_bound(node))]
-    for node in reversed(idle):
-        del lines[_first_line(node) - 1 : node.end_lineno]
-    return pruned("\n".join(lines)) if idle else script
+def shortened(source: str) -> str:
+    """Without annotations, and without the imports, definitions and hooks that nothing uses."""
+    tree = _Plain().visit(ast.parse(source))
+    while _drop_one(tree):
+        pass
+    for kind in (node for node in tree.body if isinstance(node, ast.ClassDef)):
+        kind.body = kind.body or [ast.Pass()]
+    text = ast.unparse(ast.fix_missing_locations(tree))
+    return re.sub(r"\n\n(?= +def |class \w+\((Use|_\w+)\))", "\n", text)
 
 
-def _is_optional(node: ast.stmt) -> bool:
-    if isinstance(node, ast.Assign | ast.AnnAssign):
-        return bool(_bound(node)) and all(name.isupper() for name in _bound(node))
-    return bool(_bound(node)) and getattr(node, "module", None) != "__future__"
+def undefined(source: str) -> set[str]:
+    """The names that it reads, and that nothing in it or in Python binds."""
+    nodes = list(ast.walk(ast.parse(source)))
+    bound = {name for node in nodes for name in _bound_by(node)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    return {node.id for node in names} - bound - vars(builtins).keys()
 
 
-@cache
-def _lines(module: str) -> list[str]:
-    return PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8").splitlines()
+def _drop_one(tree: ast.Module) -> bool:
+    defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    uses = Counter(_used(tree))
+    for parent in ast.walk(tree):
+        body = getattr(parent, "body", None)
+        for node in body if isinstance(body, list) else ():
+            names = list(_bound_by(node)) if isinstance(parent, ast.Module | ast.ClassDef) else []
+            is_called_by_python = any(n.startswith("__") or n == "forward" for n in names)
+            elsewhere = uses - Counter(_used(node)) if names else uses
+            is_idle = names and not is_called_by_python and not any(elsewhere[n] for n in names)
+            if is_idle or _hook_of(node) not in {None, *defined}:
+                parent.body.remove(node)  # type: ignore[attr-defined]
+                return True
+    return False
 
 
-@cache
-def _top_level(module: str) -> dict[str, ast.stmt]:
-    statements = ast.parse("\n".join(_lines(module))).body
-    return {name: node for node in statements for name in _bound(node)}
-
-
-def _bound(node: ast.stmt) -> list[str]:
+def _hook_of(node: ast.AST) -> str | None:
     match node:
-        case ast.FunctionDef() | ast.ClassDef():
-            return [node.name]
-        case ast.Import() | ast.ImportFrom():
-            return [_bound_by(alias) for alias in node.names]
-        case ast.Assign(targets=[target]) | ast.AnnAssign(target=target):
-            names = target.elts if isinstance(target, ast.Tuple) else [target]
-            return [name.id for name in names if isinstance(name, ast.Name)]
-    return []
+        case ast.For(iter=ast.Call(func=ast.Attribute(attr="hooks"), args=[ast.Constant(name)])):
+            return str(name)
+    return None
 
 
-def _bound_by(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
+def _used(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+            yield node.id if isinstance(node, ast.Name) else node.attr
+        yield from filter(None, [_hook_of(node)])
 
 
-def _used(node: ast.AST) -> Iterator[str]:
-    """Annotations do not count, since a script does not evaluate them."""
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
-        yield node.id
-    annotations = (getattr(node, "annotation", None), getattr(node, "returns", None))
-    for child in ast.iter_child_nodes(node):
-        if child not in annotations:
-            yield from _used(child)
-
-
-def _first_line(node: ast.stmt) -> int:
-    return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+def _bound_by(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, _NAMED):
+        yield node.name
+    elif isinstance(node, ast.Import | ast.ImportFrom):
+        yield from (alias.asname or alias.name.partition(".")[0] for alias in node.names)
+    elif isinstance(node, ast.Assign):
+        yield from (target.id for target in node.targets if isinstance(target, ast.Name))

@@ -40,6 +40,15 @@ _DELAYED, _PER_TENSOR = ("delayed",), ("delayed", "current")
 _STATELESS = tuple(name for name in RECIPES if name != "delayed")
 _NOT_FP4 = tuple(name for name in _ANY if name != "nvfp4")  # Its Hadamard transform needs BF16.
 
+# Fused attention may add in any order, and its choice of kernel depends on the call. The Python
+# scale update keeps another history, so only the rows that ask for it get it.
+REPEATABLE = {
+    "NVTE_FLASH_ATTN": "0",
+    "NVTE_FUSED_ATTN": "0",
+    "NVTE_UNFUSED_ATTN": "1",
+    "NVTE_UNFUSED_FP8_UPDATE": "0",
+}
+
 MADE = "made at run time"
 """Stands for a tensor or a function."""
 

@@ -1,5 +1,9 @@
 """What TE calls our recipes and options."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from te_conformance.spec.options import NORMS
 from te_conformance.spec.recipes import Recipe
 
 RECIPE_CLASSES = {
@@ -15,6 +19,17 @@ SPELLINGS = {
     "TransformerLayer": _ATTENTION_SPELLING
     | {"attn_mask_type": "self_attn_mask_type", "qkv_format": "attn_input_format"},
 }
+
+
+def spelled(kind: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {SPELLINGS.get(kind, {}).get(name, name): value for name, value in arguments.items()}
+
+
+def constructor_arguments(kind: str, init: Mapping[str, Any]) -> dict[str, Any]:
+    """A norm's class says which normalization it is."""
+    return spelled(
+        kind, {n: v for n, v in init.items() if n != "normalization" or kind not in NORMS}
+    )
 
 
 def recipe_call(recipe: Recipe) -> tuple[str, dict[str, object]]:

@@ -12,7 +12,7 @@ from pydantic import Field
 from te_conformance.store import files
 from te_conformance.store.fields import Count
 from te_conformance.store.files import BadFile
-from te_conformance.store.layers import MOST_EXPERTS, Layer, Width, merged
+from te_conformance.store.layers import MOST_EXPERTS, ModelLayer, Width, merged
 from te_conformance.store.models import FORMAT, Model
 
 VOCABULARY_MULTIPLE = 128
@@ -217,7 +217,7 @@ class _Rank:
         self.centred = {"zero_centered_gamma": True} if self.gemma else {}
         self.depth = config.num_hidden_layers
 
-    def layers(self) -> Iterator[Layer]:
+    def layers(self) -> Iterator[ModelLayer]:
         config = self.config
         yield from self.latent_attention() if config.kv_lora_rank else self.attention()
         if dense := self.depth - config.sparse_layers:
@@ -231,7 +231,7 @@ class _Rank:
             yield self.norm("post_norm", self.width, 2 * self.depth)
         yield self.norm("final_norm", self.width, 1)
 
-    def attention(self) -> Iterator[Layer]:
+    def attention(self) -> Iterator[ModelLayer]:
         config, all_heads = self.config, self.config.num_attention_heads
         channels = config.head_dim or self.width // all_heads
         heads = self.share(all_heads, "attention heads")
@@ -245,7 +245,7 @@ class _Rank:
             yield self.norm("k_norm", channels, self.depth, groups)
         yield self.gemm("proj", "Linear", heads * channels, self.width, self.depth, bias)
 
-    def latent_attention(self) -> Iterator[Layer]:
+    def latent_attention(self) -> Iterator[ModelLayer]:
         config, depth, bias = self.config, self.depth, self.config.attention_bias
         heads = self.share(config.num_attention_heads, "attention heads")
         queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
@@ -261,7 +261,7 @@ class _Rank:
         yield self.gemm("kv_up", "LayerNormLinear", rank, up, depth)
         yield self.gemm("proj", "Linear", heads * config.v_head_dim, self.width, depth, bias)
 
-    def experts(self, calls: int) -> Iterator[Layer]:
+    def experts(self, calls: int) -> Iterator[ModelLayer]:
         config = self.config
         hidden = config.moe_intermediate_size or config.intermediate_size or 0
         experts = self.share(config.num_experts, "experts", "ep")
@@ -272,21 +272,23 @@ class _Rank:
         if shared:
             yield from self.mlp("shared_", "Linear", shared, calls)
 
-    def mlp(self, name: str, first: str, hidden: int, calls: int, **rest: int) -> Iterator[Layer]:
+    def mlp(
+        self, name: str, first: str, hidden: int, calls: int, **rest: int
+    ) -> Iterator[ModelLayer]:
         hidden, bias = self.share(hidden, "MLP channels"), self.gpt2 or self.config.mlp_bias
         gated = hidden * (1 if self.gpt2 else 2)
         yield self.gemm(f"{name}fc1", first, self.width, gated, calls, bias, **rest)
         second = first.removeprefix("LayerNorm")
         yield self.gemm(f"{name}fc2", second, hidden, self.width, calls, bias, **rest)
 
-    def output(self) -> Layer:
+    def output(self) -> ModelLayer:
         tiles = math.ceil(self.config.vocab_size / (VOCABULARY_MULTIPLE * self.job.tp))
         out = tiles * VOCABULARY_MULTIPLE
         return self.layer("output", "Linear", self.width, out, 1, options={"bias": False})
 
     def gemm(
         self, name: str, module: str, k: int, n: int, calls: int, bias: bool = False, **rest: int
-    ) -> Layer:
+    ) -> ModelLayer:
         options: dict[str, object] = {} if bias else {"bias": False}
         if module == "LayerNormLinear" and not self.gpt2:
             options |= {"normalization": "RMSNorm", **self.centred}
@@ -295,13 +297,15 @@ class _Rank:
             name, module, k, n, calls, recipe=self.job.recipe, options=options, **rest
         )
 
-    def norm(self, name: str, width: int, calls: int, heads: int = 1) -> Layer:
+    def norm(self, name: str, width: int, calls: int, heads: int = 1) -> ModelLayer:
         module, tokens = "LayerNorm" if self.gpt2 else "RMSNorm", self.job.tokens * heads
         return self.layer(name, module, width, width, calls, tokens=tokens, options=self.centred)
 
-    def layer(self, name: str, module: str, k: int, n: int, calls: int, **rest: object) -> Layer:
+    def layer(
+        self, name: str, module: str, k: int, n: int, calls: int, **rest: object
+    ) -> ModelLayer:
         given = {"name": name, "module": module, "in_features": k, "out_features": n}
-        return Layer.model_validate(
+        return ModelLayer.model_validate(
             given | {"calls": calls, "tokens": self.job.tokens, "recipe": None} | rest
         )
 

@@ -36,7 +36,7 @@ _OWN_OPTIONS: dict[str, Any] = {
 Width = Annotated[Count, Field(le=WIDEST)]
 
 
-class Layer(Strict):
+class ModelLayer(Strict):
     name: Text
     module: Literal[
         "Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear", "LayerNorm", "RMSNorm"
@@ -55,7 +55,7 @@ class Layer(Strict):
     """Arguments of the module and the recipe that differ from TE's defaults, and uses."""
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> "Layer":
+    def _makes_sense(self) -> "ModelLayer":
         if self.recipe not in (None, *RECIPES):
             raise ValueError(f"unknown recipe {self.recipe!r}; choose null, {', '.join(RECIPES)}")
         if self.experts > 1 and self.module != "GroupedLinear":
@@ -178,9 +178,9 @@ class Layer(Strict):
         return spec.Norm(self.in_features, self.module, centred)
 
 
-def merged(layers: Iterable[Layer]) -> list[Layer]:
+def merged(layers: Iterable[ModelLayer]) -> list[ModelLayer]:
     """Layers that differ only in name become one."""
-    groups: dict[str, list[Layer]] = {}
+    groups: dict[str, list[ModelLayer]] = {}
     for layer in layers:
         groups.setdefault(layer.model_dump_json(exclude={"name", "calls"}), []).append(layer)
     return [

@@ -7,7 +7,7 @@ from pydantic import Field
 from te_conformance.spec.grid import Row
 from te_conformance.store.fields import Count, Options, Release, Text
 from te_conformance.store.files import Strict
-from te_conformance.store.layers import Layer
+from te_conformance.store.layers import ModelLayer
 
 FORMAT: Literal["te-conformance model"] = "te-conformance model"
 MOST_LAYERS = 1000
@@ -47,7 +47,7 @@ class Model(Strict):
     format: Literal["te-conformance model"]
     version: Literal[1, 2]
     name: Text
-    layers: Annotated[list[Layer], Field(max_length=MOST_LAYERS)]
+    layers: Annotated[list[ModelLayer], Field(max_length=MOST_LAYERS)]
     other_calls: list[Call] = Field(default_factory=list)
     switches: dict[Text, str] = Field(default_factory=dict)
     """The job's `NVTE_*` variables."""
@@ -61,5 +61,5 @@ class Model(Strict):
     def flops(self) -> float:
         return sum(layer.flops for layer in self.layers)
 
-    def rows_of(self, layer: Layer) -> list[Row]:
+    def rows_of(self, layer: ModelLayer) -> list[Row]:
         return layer.rows(f"{name}:{value}" for name, value in self.switches.items())

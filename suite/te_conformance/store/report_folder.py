@@ -22,8 +22,8 @@ def claim(folder: Path) -> BaseFileLock:
         raise OSError(f"another run is writing to {folder}; give each run its own") from None
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
-    for script in folder.glob(f"{REPRODUCERS}/*_{'[0-9a-f]' * 8}.py"):  # A renamed copy stays.
-        script.unlink()
+    for file in folder.glob(f"{REPRODUCERS}/*_{'[0-9a-f]' * 8}.p[yt]"):  # A renamed copy stays.
+        file.unlink()
     return lock
 
 

@@ -18,6 +18,7 @@ from te_conformance import spec as specs
 from te_conformance.machine.capabilities import release
 from te_conformance.machine.description import TeInstall
 from te_conformance.spec import Format, ModuleSpec, Operand, Recipe
+from te_conformance.spec.layers import layer_of
 from te_conformance.spec.options import OPS
 from te_conformance.spec.te_names import RECIPE_CLASSES, recipe_call
 from te_conformance.targets.base import (
@@ -28,10 +29,18 @@ from te_conformance.targets.base import (
     dtype_of,
     load_weights,
 )
-from te_conformance.targets.te import blocks, compat, extra_state, meta, parts, quantized, uses
+from te_conformance.targets.te import (
+    blocks,
+    compat,
+    extra_state,
+    layers,
+    meta,
+    parts,
+    quantized,
+    uses,
+)
 from te_conformance.targets.te.attention import attention_backend
 from te_conformance.targets.te.configured import ConfiguredModule
-from te_conformance.targets.te.modules import construct
 from te_conformance.targets.te.operations import Operations
 
 _SUPPORT_QUERIES = {"fp8": "is_fp8_available"} | {
@@ -98,12 +107,15 @@ class TeTarget:
         stored_as: Recipe | None = None,
         **options: object,
     ) -> nn.Module:
-        options |= {"params_dtype": dtype_of(weights), "device": self.device}
+        if isinstance(spec, specs.Attention):
+            return layers.AttentionOfOneInput(spec)
+        dtype = "dtype" if isinstance(spec, specs.Norm) else "params_dtype"
+        options |= {dtype: dtype_of(weights), "device": self.device}
         if stored_as and isinstance(spec, specs.TransformerLayer):  # TE cannot split an FP8 weight.
             options |= {"fuse_qkv_params": True, "qkv_weight_interleaved": False}
             weights = _with_fused_qkv(weights)
         with self.storing(stored_as):
-            module = construct(spec, **options)
+            module = layers.build(layer_of(spec), **options)
         return load_weights(module, weights)
 
     def autocast(self, recipe: Recipe | None) -> AbstractContextManager[object]:

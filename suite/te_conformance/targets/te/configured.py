@@ -1,40 +1,23 @@
-"""TE's modules from the arguments of a row of the grid."""
+"""Gives TE's modules the outputs and the weight slots that a row of the grid expects."""
 
-import inspect
 import re
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from te_conformance.spec.options import NORMS
-from te_conformance.spec.te_names import SPELLINGS
-from te_conformance.targets.base import Missing, Slots
+from te_conformance.spec.layers import Layer
+from te_conformance.spec.te_names import spelled
+from te_conformance.targets.base import Slots
+from te_conformance.targets.te.layers import build, require_arguments
 
 _TRACKED_STREAM = "model-parallel-rng"
 
 
-def _te() -> Any:
-    return import_module("transformer_engine.pytorch")
-
-
-@cache
-def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
-
-
-def require_arguments(
-    label: str, function: Callable[..., object], arguments: Mapping[str, object]
-) -> None:
-    for name in sorted(arguments.keys() - parameters_of(function).keys()):
-        raise Missing(f"{label}({name})")
-
-
 def tracker() -> Callable[[], object]:
-    states = _te().CudaRNGStatesTracker()
+    states = import_module("transformer_engine.pytorch").CudaRNGStatesTracker()
     states.add(_TRACKED_STREAM, 1)
     return lambda: states
 
@@ -42,25 +25,17 @@ def tracker() -> Callable[[], object]:
 class ConfiguredModule(nn.Module):
     def __init__(self, name: str, arguments: dict[str, Any]) -> None:
         super().__init__()
-        kind, self.spelling = getattr(_te(), name), SPELLINGS.get(name, {})
         if "get_rng_state_tracker" in arguments:
             arguments["get_rng_state_tracker"] = tracker()
             if name in ("Linear", "GroupedLinear"):
                 arguments["rng_tracker_name"] = _TRACKED_STREAM
-        if name in NORMS:
-            del arguments["normalization"]
-        else:
-            require_arguments(name, kind.__init__, self.spelled(arguments))
-        self.returns_bias = arguments.get("return_bias", False)
-        self.inner = kind(**self.spelled(arguments))
-
-    def spelled(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        return {self.spelling.get(name, name): value for name, value in arguments.items()}
+        self.kind, self.returns_bias = name, arguments.get("return_bias", False)
+        self.inner = build(Layer(name, arguments))
 
     def forward(self, x: Tensor, **arguments: Any) -> list[Tensor]:
-        kind = type(self.inner)
-        require_arguments(f"{kind.__name__}.forward", kind.forward, self.spelled(arguments))
-        outputs = self.inner(x, **self.spelled(arguments))
+        given = spelled(self.kind, arguments)
+        require_arguments(f"{self.kind}.forward", type(self.inner).forward, given)
+        outputs = self.inner(x, **given)
         y, *rest = outputs if isinstance(outputs, tuple) else [outputs]
         y = y.dequantize().to(x.dtype) if arguments.get("fp8_output") else y
         bias = rest.pop(0) if self.returns_bias else None

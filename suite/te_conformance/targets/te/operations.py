@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from te_conformance.machine.capabilities import release
 from te_conformance.spec.operations import Chain, Operation
 from te_conformance.targets.base import Missing, Slots
-from te_conformance.targets.te.configured import require_arguments, tracker
+from te_conformance.targets.te.configured import tracker
+from te_conformance.targets.te.layers import require_arguments
 
 
 class Operations(nn.Module):

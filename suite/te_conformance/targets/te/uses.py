@@ -11,18 +11,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from te_conformance.spec.options import REPEATABLE
 from te_conformance.targets.base import Work
 from te_conformance.targets.te import compat
 from te_conformance.targets.te.attention import choose_again
-
-# Fused attention may add in any order, and its choice of kernel depends on the call. The Python
-# scale update keeps another history, so only the rows that ask for it get it.
-REPEATABLE = {
-    "NVTE_FLASH_ATTN": "0",
-    "NVTE_FUSED_ATTN": "0",
-    "NVTE_UNFUSED_ATTN": "1",
-    "NVTE_UNFUSED_FP8_UPDATE": "0",
-}
 
 
 @contextmanager

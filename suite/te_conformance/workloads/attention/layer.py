@@ -7,11 +7,13 @@ from typing import cast
 from torch import Tensor
 
 from te_conformance.judge.measure import Measure
-from te_conformance.reference import attention
 from te_conformance.reference.arithmetic import Exact
+from te_conformance.reference.attention import AttentionFormula
 from te_conformance.reference.modules import Formulas
+from te_conformance.reference.packed_layer import PackedLayerFormula
 from te_conformance.spec import Precision, TransformerLayer
 from te_conformance.spec.attention import Call, Core, Rotation, Table
+from te_conformance.spec.layers import layer_of
 from te_conformance.targets.base import Missing, Parts, TeOptions
 from te_conformance.workloads.attention.dot_product import is_token, lengths_of
 from te_conformance.workloads.attention.rope import table_of
@@ -31,8 +33,9 @@ class _Layer(Problem):
         given = {"input": self.x} | self.weights
         formulas = Formulas({n: t.double().requires_grad_() for n, t in given.items()}, arithmetic)
         x, rotation = formulas.weights["input"], Rotation(self.call.queries, _TABLE)
-        formula = attention.AttentionFormula(_CORE, self.call)
-        y = attention.layer(formulas, _LLAMA, formula, rotation, x.flatten(0, -2))
+        attend = AttentionFormula(_CORE, self.call)
+        formula = PackedLayerFormula(formulas, layer_of(_LLAMA), attend, rotation)
+        (y,) = formula.outputs(x.flatten(0, -2))
         return formulas, y.view(x.shape)
 
     def without_padding(self, results: Results) -> Results:

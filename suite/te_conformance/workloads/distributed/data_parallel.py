@@ -9,7 +9,7 @@ from torch import Tensor, distributed, nn
 from te_conformance.spec import LayerNormLinear, Linear, Precision
 from te_conformance.targets.base import Parts
 from te_conformance.workloads.distributed.ranks import WORLD
-from te_conformance.workloads.distributed.sharding import Layer
+from te_conformance.workloads.distributed.sharding import Shardable
 from te_conformance.workloads.modules import problems
 from te_conformance.workloads.modules.problems import Data, Problem
 from te_conformance.workloads.modules.training_stack import MAGNITUDES, Trace, numbered
@@ -21,7 +21,7 @@ _ARGUMENTS = {
     "fp8_autocast": ("fp8_recipe", "fp8_group"),
 }
 # In one buffer, each rank owns nothing of one weight, and the middle one is cut inside a row.
-_STACK: list[Layer] = [Linear(128, 384), LayerNormLinear(384, 256), Linear(256, 256)]
+_STACK: list[Shardable] = [Linear(128, 384), LayerNormLinear(384, 256), Linear(256, 256)]
 # The last repeats, so that delayed scales settle.
 WEIGHT_MAGNITUDES = (0.5, 2.0, 2.0)
 
@@ -97,7 +97,7 @@ def gathered_parameters(
     return numbered(traces)
 
 
-def _drawn(spec: Layer, precision: Precision, seed: int, size: float) -> Problem:
+def _drawn(spec: Shardable, precision: Precision, seed: int, size: float) -> Problem:
     return problems.draw(spec, precision.dtype, (128,), Data(weight=size), seed)
 
 

@@ -1,15 +1,16 @@
 """Shards one of TE's modules with torch's FSDP2."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
 from te_conformance.spec import Recipe
+from te_conformance.spec.layers import layer_of
 from te_conformance.targets.base import Missing, Parts, dtype_of
-from te_conformance.workloads.distributed.sharding import Layer
+from te_conformance.workloads.distributed.sharding import Shardable
 
 # FSDP and DTensor are imported where they are used: that takes a second, and every run loads this.
 
@@ -22,18 +23,17 @@ def sharded(module: nn.Module, reshard: bool) -> nn.Module:
 
 def deferred(
     target: Parts,
-    spec: Layer,
+    spec: Shardable,
     shards: Mapping[str, Tensor],
     stored_as: Recipe | None,
     reshard: bool,
 ) -> nn.Module:
     """Builds on the meta device, shards, and only then makes and loads the parameters."""
-    dtype = dtype_of(shards)
-    sizes = spec.width, getattr(spec, "ffn", None) or getattr(spec, "out", None)
+    layer = layer_of(spec)
     with target.storing(stored_as):
-        kind = target.part(type(spec).__name__)
-        _require_hooks(kind(*sizes, params_dtype=dtype, device=target.device))
-        module = kind(*sizes, params_dtype=dtype, device="meta")
+        make = partial(target.part(layer.kind), **layer.init, params_dtype=dtype_of(shards))
+        _require_hooks(make(device=target.device))
+        module = make(device="meta")
     _fully_shard(module, target.device, reshard).reset_parameters()
     with torch.no_grad():
         for name, parameter in module.named_parameters():

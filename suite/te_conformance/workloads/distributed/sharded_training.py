@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -17,18 +16,10 @@ from te_conformance.targets.base import Parts, TeOptions
 from te_conformance.workloads.distributed import fsdp
 from te_conformance.workloads.distributed.ranks import WORLD, Ranks
 from te_conformance.workloads.distributed.sharding import Sharding
+from te_conformance.workloads.grid.use import Call
+from te_conformance.workloads.grid.uses import uses_of
 from te_conformance.workloads.modules.problems import WARMUP_STEPS, Problem
 from te_conformance.workloads.modules.training_stack import Trace, numbered
-
-_ARGUMENTS = {
-    "fused_wgrad": {"fuse_wgrad_accumulation": True},
-    "original_input": {"save_original_input": True},
-    "norm_output": {"return_layernorm_output": True},
-    "gathered_norm_output": {
-        "return_layernorm_output": True,
-        "return_layernorm_output_gathered": True,
-    },
-}
 
 
 class Te(Parts, TeOptions, Protocol):
@@ -74,7 +65,7 @@ def train(
     # A weight that was cached in the first pass would keep the initial scale.
     casts = [True] * _warmup(sharding, precision) + [False]
     traces = [run.step(first, cast) for cast in casts]
-    if "evaluation" in sharding.options:
+    if "no_grad" in sharding.options:
         traces.append(run.evaluate(first))
     # The weights grow, so that the old amax cannot pass for the new one.
     run.update({name: second.weights[name] - w / 2 for name, w in first.weights.items()})
@@ -86,7 +77,7 @@ def _casts_may_differ(sharding: Sharding, precision: Precision, name: str) -> bo
     if isinstance(sharding.spec, LayerNormMLP):  # A last bit of one GEMM flips casts of the next.
         return True
     # To save memory, TE may cast FSDP's weight again for the backward pass, with the next scale.
-    recast = sharding.split == "fsdp" and "fp8_parameters" not in sharding.options
+    recast = sharding.split == "fsdp" and "quantized_model_init" not in sharding.options
     return recast and _is_delayed(precision) and name.startswith(("grad(input", "grad(layer_norm"))
 
 
@@ -111,15 +102,16 @@ class _Run:
     ) -> None:
         self.target, self.rank, self.sharding, self.precision = target, rank, sharding, precision
         self.options, self.in_fsdp = sharding.options, sharding.split == "fsdp" and rank is not None
+        self.row = sharding.row(precision)
+        self.uses = uses_of(target, self.row)
         self.module = self._build(weights)
         named = (pair for pair in self.module.named_parameters() if pair[1].numel())
         self.trained: dict[str, Any] = {_Pair.NAMES.get(name, name): p for name, p in named}
-        for name in [name for name, p in self.trained.items() if p.dim() == 2]:
-            if "fused_wgrad" in self.options:
-                self.trained[name].main_grad = self._own(name, torch.zeros(weights[name].shape))
-            if "frozen" in self.options:
-                self.trained.pop(name).requires_grad_(False)
-        if "fused_adam" in self.options:
+        for use in self.uses:
+            for parameter in self.trained.values():
+                use.prepare(parameter, 0)
+        self.trained = {name: p for name, p in self.trained.items() if p.requires_grad}
+        if "FusedAdam" in self.options:
             adam = target.part("FusedAdam")
             self.optimizer = adam(self.trained.values(), lr=0.03, master_weights=True)
         else:  # On a GPU, torch would choose `foreach` for FSDP's parameters too.
@@ -158,19 +150,16 @@ class _Run:
 
     def _build(self, weights: Mapping[str, Tensor]) -> nn.Module:
         target, spec, layer = self.target, self.sharding.spec, self.sharding.layer
-        stored_as = self.precision.recipe if "fp8_parameters" in self.options else None
+        stored_as = self.precision.recipe if "quantized_model_init" in self.options else None
         own = {name: self._own(name, weight) for name, weight in weights.items()}
         reshard = "no_reshard" not in self.options
-        if self.in_fsdp and "deferred_init" in self.options:
+        if self.in_fsdp and "device:meta" in self.options:
             return fsdp.deferred(target, spec, own, stored_as, reshard)
         if self.in_fsdp:
             return fsdp.sharded(target.build(spec, weights, stored_as), reshard)
 
         def build(spec: Any, weights: Mapping[str, Tensor], mode: str) -> nn.Module:
-            given: dict[str, Any] = {}
-            for option in self.options:
-                given |= _ARGUMENTS.get(option, {})
-            target.part(type(spec).__name__, *given)
+            given = self.row.merged("init")
             if self.rank is not None:
                 given |= {"tp_group": distributed.group.WORLD, "tp_size": WORLD}
                 given["sequence_parallel"] = self.sharding.split == "sequence"
@@ -186,19 +175,19 @@ class _Run:
         )
 
     def _forward(self, x: Tensor, cast: bool) -> Trace:
-        call: Any = self.module
-        if "cached" in self.options:
-            call = partial(call, is_first_microbatch=cast)
-        if "recompute" in self.options:
-            call = partial(self.target.checkpoint, call)
-            if self.sharding.split == "tensor" and self.rank is not None:
-                group, x = distributed.group.WORLD, x.clone()  # TE empties the tensor it saves.
-                call = partial(call, distribute_saved_activations=True, tp_group=group)
+        call: Call = self.module
+        options: dict[str, Any] = {}
+        for use in self.uses:
+            call = use.wrap_block(call, 0, self.precision.recipe)
+            options |= use.arguments(cast)
+        if self.row.has("checkpoint") and self.sharding.split == "tensor" and self.rank is not None:
+            options |= {"distribute_saved_activations": True, "tp_group": distributed.group.WORLD}
+            x = x.clone()  # TE empties the tensor that it saves.
         with self.target.autocast(self.precision.recipe):
-            y = call(x)
+            y: Any = call(x, **options)
         if isinstance(y, Tensor):
             return {"output": y}
-        gathered = "gathered_norm_output" in self.options
+        gathered = "return_layernorm_output_gathered" in self.options
         return {"gathered norm output" if gathered else "norm output": y[1], "output": y[0]}
 
     def _gradient(self, name: str) -> Tensor:

@@ -7,19 +7,33 @@ import torch
 from torch import Tensor
 
 from te_conformance.spec import LayerNormLinear, LayerNormMLP, Linear, Precision
+from te_conformance.spec.grid import Row
 from te_conformance.workloads.distributed.ranks import WORLD
 from te_conformance.workloads.modules import problems
 from te_conformance.workloads.modules.problems import Data, Problem
 
-Layer = Linear | LayerNormLinear | LayerNormMLP
+Shardable = Linear | LayerNormLinear | LayerNormMLP
 # A shard has 128 features, so that no block lies across two ranks.
-LAYERS: dict[str, Layer] = {
+LAYERS: dict[str, Shardable] = {
     "norm_column": LayerNormLinear(128, 256),
     "rms_column": LayerNormLinear(128, 256, "off", "RMSNorm", zero_centered_gamma=True),
     "column": Linear(128, 256),
     "row": Linear(256, 128),
     "mlp": LayerNormMLP(256, 256),
     "pair": LayerNormMLP(256, 256),  # Megatron's: a LayerNormLinear, GELU and a Linear.
+}
+_IN_STORED_IDS = {
+    "fuse_wgrad_accumulation": "fused_wgrad",
+    "save_original_input": "original_input",
+    "return_layernorm_output_gathered": "gathered_norm_output",
+    "return_layernorm_output": "norm_output",
+    "frozen:matrices": "frozen",
+    "is_first_microbatch": "cached",
+    "checkpoint": "recompute",
+    "quantized_model_init": "fp8_parameters",
+    "no_grad": "evaluation",
+    "device:meta": "deferred_init",
+    "FusedAdam": "fused_adam",
 }
 
 
@@ -28,12 +42,18 @@ class Sharding:
     layer: str
     split: Literal["tensor", "sequence", "fsdp"]
     options: tuple[str, ...] = ()
+    """Those of the grid, and `short`, `uneven` and `no_reshard`."""
 
     def __str__(self) -> str:
-        return "-".join([self.split, self.layer, "+".join(self.options) or "plain"])
+        options = "+".join(_IN_STORED_IDS.get(name, name) for name in self.options)
+        return "-".join([self.split, self.layer, options or "plain"])
+
+    def row(self, precision: Precision) -> Row:
+        recipe = precision.recipe.scaling if precision.recipe else "bf16"
+        return Row(type(self.spec).__name__, recipe).only(self.options)
 
     @property
-    def spec(self) -> Layer:
+    def spec(self) -> Shardable:
         return LAYERS[self.layer]
 
     def axis(self, name: str) -> int | None:
@@ -83,7 +103,7 @@ class Sharding:
         weights = {n: levelled(n, w, 48) if n == "weight" else w for n, w in whole.weights.items()}
         if self.split == "fsdp":
             # FSDP's shards must share their amax. Only `uneven` asks that of loading too.
-            uneven = second or "deferred_init" not in self.options or "uneven" in self.options
+            uneven = second or "device:meta" not in self.options or "uneven" in self.options
             return replace(whole, x=x, dy=dy, weights=whole.weights if uneven else weights)
         if isinstance(self.spec, LayerNormMLP):
             return whole

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.spec.grid import Row
+from te_conformance.spec.layers import Layer
 from te_conformance.spec.models import Size, SizedRow
 from te_conformance.spec.options import GROUPED, MADE, NORMS
 from te_conformance.targets.base import Configurable
@@ -45,7 +46,8 @@ class Block(nn.Module):
     def __init__(self, target: Configurable, row: Row, device: object, dtype: torch.dtype) -> None:
         super().__init__()
         self.row, self.size = row, size_of(row)
-        init, self.call = arguments_of(row)
+        layer = layer_of(row)
+        init, self.call = dict(layer.init), layer.call
         self.init = _sizes(row) | row.merged("init")
         if "tp_group" in init:
             init["tp_group"] = torch.distributed.group.WORLD
@@ -114,12 +116,11 @@ class Block(nn.Module):
         return x.shape[0 if self._batch_first else 1]
 
 
-def arguments_of(row: Row) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of the module's constructor, and of its `forward`."""
+def layer_of(row: Row) -> Layer:
     init, call = _sizes(row) | row.merged("init"), row.merged("call")
     if row.has("mask_in_forward"):
         call |= {name: init.pop(name) for name in _ALSO_OF_FORWARD if name in init}
-    return init, call
+    return Layer(row.module, init, call)
 
 
 def size_of(row: Row) -> Size:

@@ -7,16 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from te_conformance.judge.exactly import equal
+from te_conformance.judge.exactly import same_bits
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.modules import judge_module
 from te_conformance.judge.statistically import judge_same_casts
 from te_conformance.judge.sums import judge_sum
 from te_conformance.reference.arithmetic import Exact, Ideal
-from te_conformance.reference.configured import Configured
+from te_conformance.reference.layers import LayerFormula
 from te_conformance.reference.modules import Formulas
 from te_conformance.spec import LayerNormMLP, Linear, ModuleSpec, Norm, TransformerLayer
 from te_conformance.spec.grid import Row
+from te_conformance.spec.layers import Layer
 from te_conformance.spec.models import SizedRow
 from te_conformance.spec.options import ATTENDING, DROPOUT, GROUPED, NORMS
 from te_conformance.spec.patterns import names
@@ -66,14 +67,14 @@ def judge_repeat(target: Parts, row: Row, seed: int) -> list[Measure]:
     with target.repeatable(row.merged("switches")):
         first, second = (training(target, row, seed, False).run().tensors for _ in range(2))
     return [
-        _same_bits(f"{UNREPEATED}: {name}", tensor, second[name], "nothing was changed")
+        _same_bits_or_distance(f"{UNREPEATED}: {name}", tensor, second[name], "nothing was changed")
         for name, tensor in first.items()
     ]
 
 
-def _same_bits(name: str, got: Tensor, wanted: Tensor, why: str) -> Measure:
+def _same_bits_or_distance(name: str, got: Tensor, wanted: Tensor, why: str) -> Measure:
     """The distance tells a changed rounding from a wrong result. It is not judged."""
-    measure = equal(name, got, wanted, why)
+    measure = same_bits(name, got, wanted, why)
     if measure.passed or got.shape != wanted.shape:
         return measure
     got, wanted = got.detach().cpu().double(), wanted.detach().cpu().double()
@@ -87,7 +88,7 @@ def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Meas
     why = f"{varied or 'running it again'} must not change this"
     yield from {**wanted.absent, **got.absent}.values()
     for name, result in got.results.items():
-        yield _same_bits(name, result, wanted.results[name], why)
+        yield _same_bits_or_distance(name, result, wanted.results[name], why)
     reordered = any(option.changes == "sums" for option in row.chosen)
     for name, terms in got.gradients.items():
         if name in got.absent or name in wanted.absent:
@@ -96,12 +97,12 @@ def _against_the_plain_run(row: Row, got: Trace, wanted: Trace) -> Iterator[Meas
             measure = judge_sum(name, terms, wanted.gradients[name], row.precision.dtype)
             yield replace(measure, high=measure.high + split_k_slack(row))
         else:
-            yield _same_bits(name, terms[0], wanted.gradients[name][0], why)
+            yield _same_bits_or_distance(name, terms[0], wanted.gradients[name][0], why)
     omitted = [pattern for option in row.chosen for pattern in option.omits]
     omitted += [f"* after step {step}" for step in range(got.finished_steps, STEPS)]
     for name, state in wanted.scales.items():
         if not any(names(f"{pattern}*", name) for pattern in omitted):
-            yield _same_bits(name, got.scales.get(name, torch.empty(0, 0)), state, why)
+            yield _same_bits_or_distance(name, got.scales.get(name, torch.empty(0, 0)), state, why)
     tensors = [*got.results.values(), *(t for terms in got.gradients.values() for t in terms)]
     broken = sum(not tensor.isfinite().all() for tensor in tensors)
     yield Measure("results that are not finite", broken, "all inputs are finite and small", high=0)
@@ -142,9 +143,9 @@ def _solve(
     block: Block, weights: dict[str, Tensor], x: Tensor, dy: Tensor, arithmetic: Exact
 ) -> dict[str, Tensor]:
     leaves = {name: t.double().requires_grad_() for name, t in ({"input": x} | weights).items()}
-    arguments = block.init | block.arguments(leaves["input"])
-    reference = Configured(Formulas(leaves, arithmetic), arguments)
-    y = block.joined(reference.outputs(block.row.module, leaves["input"]))
+    layer = Layer(block.row.module, block.init, block.arguments(leaves["input"]))
+    reference = LayerFormula(Formulas(leaves, arithmetic), layer)
+    y = block.joined(reference.outputs(leaves["input"]))
     gradients = torch.autograd.grad(y, list(leaves.values()), dy.double())
     named = zip(leaves, gradients, strict=True)
     return {"output": y.detach()} | {f"grad({name})": arithmetic.store(t) for name, t in named}

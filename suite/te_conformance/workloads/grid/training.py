@@ -98,7 +98,7 @@ class Training:
             for i, scales in enumerate([INPUTS, GRADIENTS])
         )
         batch = Batch(f"step {step}, microbatch {index}", x.requires_grad_(), dy, index == 0, seed)
-        return reduce(lambda batch, use: use.batch(batch), self.uses, batch)
+        return reduce(lambda batch, use: use.lay_out(batch), self.uses, batch)
 
     def passes(self, step: int, batches: list[Batch]) -> None:
         outputs: Iterable[Tensor] = (self.forward(batch, self.recipe) for batch in batches)
@@ -120,7 +120,7 @@ class Training:
                         self.trace.gradients.setdefault(name, []).append(taken)
 
     def forward(self, batch: Batch, recipe: Recipe | None) -> Tensor:
-        options = {name: v for use in self.uses for name, v in use.arguments(batch).items()}
+        options = {name: v for use in self.uses for name, v in use.arguments(batch.first).items()}
 
         def through_blocks(x: Tensor) -> Tensor:
             with nullcontext() if self.has("autocast:per_block") else self.target.autocast(recipe):

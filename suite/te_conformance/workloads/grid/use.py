@@ -75,7 +75,7 @@ class Use:
     def batch_size(self, size: int, step: int) -> int:
         return size
 
-    def batch(self, batch: Batch) -> Batch:
+    def lay_out(self, batch: Batch) -> Batch:
         return batch
 
     def batches(self, batches: list[Batch], run: Training, step: int) -> list[Batch]:
@@ -85,8 +85,8 @@ class Use:
         """Each microbatch's forward pass runs when its output is taken."""
         return outputs
 
-    def arguments(self, batch: Batch) -> dict[str, bool]:
-        """Further ones of each block's call."""
+    def arguments(self, first: bool) -> dict[str, bool]:
+        """Further ones of each block's call, in the `first` microbatch or a later one."""
         return {}
 
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:

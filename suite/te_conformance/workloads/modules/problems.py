@@ -11,18 +11,19 @@ from torch import Tensor, nn
 from te_conformance.judge.measure import Measure
 from te_conformance.judge.modules import judge_module
 from te_conformance.reference.arithmetic import Exact, Ideal
+from te_conformance.reference.layers import LayerFormula
 from te_conformance.reference.modules import Formulas
 from te_conformance.spec import (
     OPERANDS,
     Attending,
     Attention,
-    GroupedLinear,
     Linear,
     ModuleSpec,
     Norm,
     Precision,
     Recipe,
 )
+from te_conformance.spec.layers import layer_of
 from te_conformance.targets.base import Target
 
 WARMUP_STEPS = 4
@@ -75,7 +76,7 @@ class Problem:
         if self.padding is not None:
             options["attention_mask"] = self.padding[:, None, None, :].to(target.device)
         with target.autocast(recipe):
-            y = module(x, *_group_sizes(self.spec), **options)
+            y = module(x, *layer_of(self.spec).call.values(), **options)
         if isinstance(y, tuple):  # The bias was returned.
             y = y[0] + y[1]
         y.backward(self.dy.to(target.device))
@@ -133,8 +134,10 @@ class Problem:
     def _forward(self, arithmetic: Exact) -> tuple[Formulas, Tensor]:
         given = {"input": self.x} | self.weights
         leaves = {name: t.double().contiguous().requires_grad_() for name, t in given.items()}
-        formulas = Formulas(leaves, arithmetic)
-        return formulas, formulas.module(self.spec, leaves["input"], self.padding)
+        formulas, layer = Formulas(leaves, arithmetic), layer_of(self.spec)
+        if self.padding is not None:
+            layer = replace(layer, call={"attention_mask": self.padding[:, None, None, :]})
+        return formulas, LayerFormula(formulas, layer).outputs(leaves["input"])[0]
 
     def _results(
         self, y: Tensor, leaves: Mapping[str, Tensor], keep: Callable[[Tensor], Tensor]
@@ -187,10 +190,6 @@ def draw(
 def _patchwork(shape: torch.Size, generator: torch.Generator) -> Tensor:
     exponents = torch.rand(shape[:-1].numel() // 16, shape[-1] // 16, generator=generator) * 4 - 2
     return exponents.exp2().repeat_interleave(16, 0).repeat_interleave(16, 1).view(shape)
-
-
-def _group_sizes(spec: ModuleSpec) -> list[list[int]]:
-    return [list(spec.rows)] if isinstance(spec, GroupedLinear) else []
 
 
 def _blank(x: Tensor, spec: ModuleSpec, padding: Tensor | None) -> Tensor:

@@ -48,5 +48,9 @@ USES: dict[str, type[Use]] = {
 }
 
 
+def kinds_of(row: Row) -> list[type[Use]]:
+    return [kind for pattern, kind in USES.items() if row.has(pattern)]
+
+
 def uses_of(target: Parts, row: Row) -> list[Use]:
-    return [use(target, row) for pattern, use in USES.items() if row.has(pattern)]
+    return [kind(target, row) for kind in kinds_of(row)]

@@ -25,20 +25,20 @@ class Large(Use):
 
 
 class Flat(Use):
-    def batch(self, batch: Batch) -> Batch:
+    def lay_out(self, batch: Batch) -> Batch:
         x = batch.x.detach().flatten(0, 1).clone()
         return replace(batch, x=x.requires_grad_(), dy=batch.dy.flatten(0, 1))
 
 
 class Strided(Use):
-    def batch(self, batch: Batch) -> Batch:
+    def lay_out(self, batch: Batch) -> Batch:
         given = batch.x.detach(), batch.dy
         x, dy = (t.transpose(0, -1).contiguous().transpose(0, -1) for t in given)
         return replace(batch, x=x.detach().requires_grad_(), dy=dy)
 
 
 class WithoutGradient(Use):
-    def batch(self, batch: Batch) -> Batch:
+    def lay_out(self, batch: Batch) -> Batch:
         return replace(batch, x=batch.x.detach())
 
 

@@ -21,43 +21,43 @@ if TYPE_CHECKING:
 
 
 class CachedWeights(Use):
-    def arguments(self, batch: Batch) -> dict[str, bool]:
-        return {"is_first_microbatch": batch.first}
+    def arguments(self, first: bool) -> dict[str, bool]:
+        return {"is_first_microbatch": first}
 
 
 class IdleExpert(Use):
-    def arguments(self, batch: Batch) -> dict[str, bool]:
-        return {"idle_group": batch.first}
+    def arguments(self, first: bool) -> dict[str, bool]:
+        return {"idle_group": first}
 
 
 class _Recomputing(Use):
     recomputations = 1
 
-    def checkpoint(self, function: Call, *args: Any, **kwargs: Any) -> Tensor:
+    def recomputed(self, function: Call, *args: Any, **kwargs: Any) -> Tensor:
         reentrant = not self.row.has("use_reentrant:False")
         return self.target.checkpoint(function, *args, use_reentrant=reentrant, **kwargs)
 
 
 class Checkpoint(_Recomputing):
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
-        return partial(self.checkpoint, call)
+        return partial(self.recomputed, call)
 
 
 class CheckpointByKeywords(_Recomputing):
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
-        return lambda x, **options: self.checkpoint(call, x=x, **options)
+        return lambda x, **options: self.recomputed(call, x=x, **options)
 
 
 class NestedCheckpoint(_Recomputing):
     recomputations = 2
 
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
-        return lambda x, **options: self.checkpoint(partial(self.checkpoint, call, **options), x)
+        return lambda x, **options: self.recomputed(partial(self.recomputed, call, **options), x)
 
 
 class CheckpointAroundAutocast(_Recomputing):
     def wrap_model(self, call: Call, batch: Batch, recipe: Recipe | None) -> Call:
-        return partial(self.checkpoint, call)
+        return partial(self.recomputed, call)
 
 
 class Offload(Use):
@@ -67,12 +67,12 @@ class Offload(Use):
         if block == 0:  # One context follows a microbatch through both blocks.
             self.offloading = self.target.offloading(2)
         context, release = self.offloading
-        return lambda x, **options: release(_inside(lambda: context, call)(x, **options))
+        return lambda x, **options: release(inside(lambda: context, call)(x, **options))
 
 
 class AutocastPerBlock(Use):
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
-        return _inside(partial(self.target.autocast, recipe), call)
+        return inside(partial(self.target.autocast, recipe), call)
 
 
 class DelayedWeightGradients(Use):
@@ -107,7 +107,7 @@ class TorchAutocast(Use):
         return make(device, torch.float32)
 
     def wrap_model(self, call: Call, batch: Batch, recipe: Recipe | None) -> Call:
-        return _inside(partial(amp, self.target, self.row), call)
+        return inside(partial(amp, self.target, self.row), call)
 
 
 class Dropout(Use):
@@ -126,7 +126,7 @@ def amp(target: Parts, row: Row) -> AbstractContextManager[object]:
     return torch.autocast(target.device.type, torch.bfloat16, cache_enabled=False)
 
 
-def _inside(context: Callable[[], AbstractContextManager[object]], call: Call) -> Call:
+def inside(context: Callable[[], AbstractContextManager[object]], call: Call) -> Call:
     def wrapped(x: Tensor, **options: bool) -> Tensor:
         with context():
             return call(x, **options)
