@@ -11,7 +11,7 @@ from simulated_gpu import devices
 from te_conformance.machine import detection
 from te_conformance.spec import DELAYED
 from te_conformance.targets.scaled_mm import TorchTarget
-from te_conformance.workloads.modules.training_stack import TrainingStack
+from te_conformance.workloads.modules.network import SmallNetwork
 
 
 def gpu(*shape, **options):
@@ -130,8 +130,8 @@ def test_a_stale_error_of_either_thread_is_cleared_and_is_no_dead_gpu():
 
 
 def test_a_checkpoint_leaves_nothing_on_the_gpu_that_saved_it():
-    theirs = TrainingStack(TorchTarget(torch.device("cuda:1")), DELAYED, seed=0)
+    theirs = SmallNetwork(TorchTarget(torch.device("cuda:1")), DELAYED, seed=0)
     theirs.step(0)
-    ours = TrainingStack(TorchTarget(torch.device("cuda:0")), DELAYED, seed=0)
+    ours = SmallNetwork(TorchTarget(torch.device("cuda:0")), DELAYED, seed=0)
     ours.load(theirs.save())
     assert torch.device("cuda:1") not in {tensor.device for tensor in ours.scales().values()}

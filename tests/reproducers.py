@@ -26,14 +26,17 @@ PLANTED = {
     "ties_round_away": "test_every_code_and_tie_rounds_to_nearest_even[te-fp32-E4M3]",
     "weight_gradient_gain": "test_fp8_linear_multiplies and plain and delayed",
     "large_te_gemm_spoils_a_tile": "test_a_training_size_linear",
-    "wrong_gelu_gradient": "test_module_is_exact and LayerNormMLP-plain",
+    "wrong_gelu_gradient": "test_fp8_module_errs and LayerNormMLP",
     "rope_backward_turns_forward": "test_rope_turns_each_pair",
+    "expert_bias_reaches_the_weights": "test_the_router_chooses",
     "loss_mask_lost": "test_cross_entropy_is_exact",
     "epsilon_is_corrected_too": "test_an_optimizer_follows",
     "epsilon_ignored": "--row=LayerNormMLP-bf16-eps:0.25",
     "weight_cache_never_refreshed": "--row=Linear-current-is_first_microbatch",
     "scales_not_loaded": "--row=Linear-delayed-resume",
-    "grouped_main_grad_overwritten": "--row=GroupedLinear-bf16-microbatches+fuse_wgrad_accumulation",
+    "grouped_main_grad_overwritten": (
+        "--row=GroupedLinear-bf16-microbatches+fuse_wgrad_accumulation"
+    ),
     "recompute_draws_new_dropout": "--row=TransformerLayer-bf16-hidden_dropout:0.2+checkpoint",
 }
 MOST_LINES_OF_A_CALL, MOST_LINES_OF_A_ROW = 40, 100

@@ -27,7 +27,7 @@ from te_conformance.workloads.language.megatron import (
     TrainedAs,
 )
 from te_conformance.workloads.language.training import SEED, Run, Trained, Trainer, train
-from te_conformance.workloads.modules.training_stack import StackBuilder
+from te_conformance.workloads.modules.network import NetworkBuilder
 from te_conformance.workloads.update.master_weights import one_rank
 
 TrainOnce = Callable[[Size, Precision | Setup, Callable[[], Trainer]], Run]
@@ -83,8 +83,8 @@ def megatron_ready(machine: Machine) -> Iterator[None]:
 
 
 @pytest.fixture
-def new_stack(target: Target, precision: Precision, seed: int) -> StackBuilder:
-    return StackBuilder(target, precision, seed)
+def new_stack(target: Target, precision: Precision, seed: int) -> NetworkBuilder:
+    return NetworkBuilder(target, precision, seed)
 
 
 @pytest.fixture(scope="session")

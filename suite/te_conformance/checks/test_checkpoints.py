@@ -6,7 +6,7 @@ from te_conformance.checks.marks import uses
 from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision
-from te_conformance.workloads.modules.training_stack import StackBuilder
+from te_conformance.workloads.modules.network import NetworkBuilder
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
 @pytest.mark.parametrize("used", [False, True], ids=["into_a_new_model", "into_a_used_model"])
 def test_resumed_training_equals_uninterrupted(
-    new_stack: StackBuilder, precision: Precision, used: bool, expect: Expectations
+    new_stack: NetworkBuilder, precision: Precision, used: bool, expect: Expectations
 ) -> None:
     uninterrupted = new_stack()
     uninterrupted.train(range(3))
@@ -28,7 +28,7 @@ def test_resumed_training_equals_uninterrupted(
 @pytest.mark.parametrize("precision", [DELAYED])
 @pytest.mark.parametrize("evaluated", [False, True], ids=["after_training", "after_a_bf16_pass"])
 def test_scales_and_history_survive_a_checkpoint(
-    new_stack: StackBuilder, precision: Precision, evaluated: bool, expect: Expectations
+    new_stack: NetworkBuilder, precision: Precision, evaluated: bool, expect: Expectations
 ) -> None:
     trained = new_stack()
     trained.train(range(4))

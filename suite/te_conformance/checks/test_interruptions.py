@@ -12,7 +12,7 @@ from te_conformance.reference import scaling
 from te_conformance.reference.formats import E4M3
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision
 from te_conformance.targets.base import Calibration, Target
-from te_conformance.workloads.modules.training_stack import StackBuilder, Trace, TrainingStack
+from te_conformance.workloads.modules.network import NetworkBuilder, SmallNetwork, Trace
 
 pytestmark = [pytest.mark.state, uses(Linear)]
 
@@ -23,38 +23,42 @@ LOUD = 6
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 @pytest.mark.parametrize("steps", [1, 2], ids=["next_step", "later_steps"])
 def test_evaluation_does_not_change_training(
-    new_stack: StackBuilder, precision: Precision, steps: int, expect: Expectations
+    new_network: NetworkBuilder, precision: Precision, steps: int, expect: Expectations
 ) -> None:
     def last_step(evaluations: int) -> Trace:
-        stack = new_stack()
-        stack.train(range(2))
+        network = new_network()
+        network.train(range(2))
         for _ in range(evaluations):
-            stack.evaluate(LOUD)
-        return [stack.step(2 + index) for index in range(steps)][-1]
+            network.evaluate(LOUD)
+        return [network.step(2 + index) for index in range(steps)][-1]
 
     expect(*all_equal(last_step(2), last_step(0), "a pass under no_grad is not a training step"))
 
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_evaluation_runs_in_fp8_on_the_newest_weights(
-    new_stack: StackBuilder, precision: Precision, expect: Expectations
+    new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    stack = new_stack()
+    network = new_network()
     for index in range(3):
-        evaluated = stack.evaluate(index)
+        evaluated = network.evaluate(index)
         why = "without dropout, evaluation computes what the next training step does"
-        expect(equal("output", evaluated, stack.step(index)["output"], why))
+        expect(equal("output", evaluated, network.step(index)["output"], why))
 
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_layers_that_sit_out_steps_come_back_unchanged(
-    target: Target, new_stack: StackBuilder, precision: Precision, seed: int, expect: Expectations
+    target: Target,
+    new_network: NetworkBuilder,
+    precision: Precision,
+    seed: int,
+    expect: Expectations,
 ) -> None:
     def after(idle_steps: int) -> Trace:
-        stack, busy = new_stack(), TrainingStack(target, precision, seed + 1)
-        stack.train(range(2))
+        network, busy = new_network(), SmallNetwork(target, precision, seed + 1)
+        network.train(range(2))
         busy.train(range(idle_steps))
-        return stack.step(2)
+        return network.step(2)
 
     expect(*all_equal(after(4), after(0), "a layer that did not run keeps its state"))
 
@@ -62,11 +66,11 @@ def test_layers_that_sit_out_steps_come_back_unchanged(
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_calibration_does_not_quantize(
-    target: Calibration, new_stack: StackBuilder, precision: Precision, expect: Expectations
+    target: Calibration, new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
     assert precision.recipe
-    stack = new_stack()
-    linear, x = stack.model[0], stack.batch(0).x
+    network = new_network()
+    linear, x = network.model[0], network.batch(0).x
     with target.calibrating(precision.recipe):
         calibrated = linear(x)
     expect(equal("output", calibrated, linear(x), "calibration runs in high precision"))
@@ -75,11 +79,11 @@ def test_calibration_does_not_quantize(
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_calibration_records_amax(
-    target: Calibration, new_stack: StackBuilder, precision: Precision, expect: Expectations
+    target: Calibration, new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
     assert precision.recipe
-    stack = new_stack()
-    linear, x = stack.model[0], stack.batch(0).x
+    network = new_network()
+    linear, x = network.model[0], network.batch(0).x
     with target.calibrating(precision.recipe):
         linear(x)
     recorded = target.scaling_state(linear)["input"].history.max()
@@ -89,16 +93,16 @@ def test_calibration_records_amax(
 
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_a_new_margin_takes_effect(
-    new_stack: StackBuilder, precision: Precision, expect: Expectations
+    new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
     assert precision.recipe
-    stack = new_stack()
-    stack.step(0)
-    stack.precision = replace(precision, recipe=replace(precision.recipe, margin=3))
-    stack.step(LOUD)
-    wanted = scaling.scale_for(scaling.amax(stack.batch(LOUD).x), E4M3, margin=3)
+    network = new_network()
+    network.step(0)
+    network.precision = replace(precision, recipe=replace(precision.recipe, margin=3))
+    network.step(LOUD)
+    wanted = scaling.scale_for(scaling.amax(network.batch(LOUD).x), E4M3, margin=3)
     why = "the recipe of a step decides its scale update"
-    expect(equal("input scale", stack.scales()["0.input scale"], torch.tensor(wanted), why))
+    expect(equal("input scale", network.scales()["0.input scale"], torch.tensor(wanted), why))
 
 
 @pytest.mark.parametrize("precision", [DELAYED])
@@ -111,12 +115,12 @@ def test_a_new_margin_takes_effect(
 )
 @pytest.mark.filterwarnings("ignore:Recipe type changed")
 def test_delayed_scales_move_again_after_another_precision(
-    new_stack: StackBuilder, precision: Precision, between: Precision, expect: Expectations
+    new_network: NetworkBuilder, precision: Precision, between: Precision, expect: Expectations
 ) -> None:
-    stack = new_stack()
+    network = new_network()
     for index, now in [(0, precision), (1, between), (LOUD, precision)]:
-        stack.precision = now
-        stack.step(index)
-    wanted = scaling.scale_for(scaling.amax(stack.batch(LOUD).x), E4M3)
+        network.precision = now
+        network.step(index)
+    wanted = scaling.scale_for(scaling.amax(network.batch(LOUD).x), E4M3)
     why = "whether the history was kept or reset, this step's amax is its largest"
-    expect(equal("input scale", stack.scales()["0.input scale"], torch.tensor(wanted), why))
+    expect(equal("input scale", network.scales()["0.input scale"], torch.tensor(wanted), why))

@@ -20,7 +20,7 @@ from te_conformance.workloads.language.megatron import (
     TrainedAs,
 )
 from te_conformance.workloads.language.training import PROMPTS
-from te_conformance.workloads.modules.training_stack import Trace, numbered
+from te_conformance.workloads.modules.network import Trace, numbered
 
 pytestmark = [
     pytest.mark.te,

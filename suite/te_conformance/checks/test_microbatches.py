@@ -14,12 +14,12 @@ from te_conformance.reference.formats import FORMATS
 from te_conformance.spec import BF16, CURRENT, DELAYED, OPERANDS, Linear, Precision
 from te_conformance.targets.base import TeOptions
 from te_conformance.workloads.modules import problems
-from te_conformance.workloads.modules.problems import Data, Problem
-from te_conformance.workloads.modules.training_stack import (
+from te_conformance.workloads.modules.network import (
     MAGNITUDES,
-    StackBuilder,
+    NetworkBuilder,
     Trace,
 )
+from te_conformance.workloads.modules.problems import Data, Problem
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 
@@ -28,7 +28,7 @@ LINEAR = Linear(96, 64, bias="off")
 
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
 def test_accumulated_gradients_are_the_sum_of_the_separate_ones(
-    new_stack: StackBuilder, precision: Precision, expect: Expectations
+    new_stack: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
     separate, total = new_stack(), Trace()
     for index in range(3):
@@ -43,7 +43,7 @@ def test_accumulated_gradients_are_the_sum_of_the_separate_ones(
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_a_later_forward_pass_does_not_reach_an_earlier_backward_pass(
-    new_stack: StackBuilder, precision: Precision, expect: Expectations
+    new_stack: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
     def first_of(forwards: list[int]) -> Trace:
         stack = new_stack()

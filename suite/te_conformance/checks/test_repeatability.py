@@ -14,8 +14,8 @@ from te_conformance.machine import memory
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, TransformerLayer
 from te_conformance.targets.base import Recompute, Target
 from te_conformance.workloads.modules import problems
+from te_conformance.workloads.modules.network import NetworkBuilder, SmallNetwork
 from te_conformance.workloads.modules.problems import Data
-from te_conformance.workloads.modules.training_stack import StackBuilder, TrainingStack
 
 pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 
@@ -24,9 +24,9 @@ WHY = "these kernels are deterministic; a difference is a race, stale memory or 
 
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
 def test_training_repeats_from_a_seed(
-    new_stack: StackBuilder, precision: Precision, expect: Expectations
+    new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    expect(*all_equal(new_stack().train(range(4)), new_stack().train(range(4)), WHY))
+    expect(*all_equal(new_network().train(range(4)), new_network().train(range(4)), WHY))
 
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
@@ -69,44 +69,44 @@ def test_a_layer_does_not_read_memory_that_it_never_wrote(
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_memory_and_checkpoints_do_not_grow(
-    target: Target, new_stack: StackBuilder, precision: Precision, expect: Expectations
+    target: Target, new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    def train_and_evaluate(stack: TrainingStack) -> None:
-        stack.step(0)
-        stack.evaluate(1)
+    def train_and_evaluate(network: SmallNetwork) -> None:
+        network.step(0)
+        network.evaluate(1)
 
-    expect(*growth(target, new_stack, train_and_evaluate))
+    expect(*growth(target, new_network, train_and_evaluate))
 
 
 @pytest.mark.te
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_memory_and_checkpoints_do_not_grow_under_recompute(
-    target: Recompute, new_stack: StackBuilder, precision: Precision, expect: Expectations
+    target: Recompute, new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    def train_and_evaluate(stack: TrainingStack) -> None:
+    def train_and_evaluate(network: SmallNetwork) -> None:
         def forward(x: Tensor) -> Tensor:
             with target.autocast(precision.recipe):
-                return target.checkpoint(stack.model, x)
+                return target.checkpoint(network.model, x)
 
-        stack.step(0, forward)
-        stack.evaluate(1, forward)
+        network.step(0, forward)
+        network.evaluate(1, forward)
 
-    expect(*growth(target, new_stack, train_and_evaluate))
+    expect(*growth(target, new_network, train_and_evaluate))
 
 
 def growth(
-    target: Target, new_stack: StackBuilder, step: Callable[[TrainingStack], None]
+    target: Target, new_network: NetworkBuilder, step: Callable[[SmallNetwork], None]
 ) -> list[Measure]:
     def after(steps: int) -> tuple[int, int]:
-        stacks: list[TrainingStack] = []
+        networks: list[SmallNetwork] = []
 
         def run() -> None:
-            stacks.append(new_stack())
+            networks.append(new_network())
             for _ in range(steps):
-                step(stacks[0])
+                step(networks[0])
 
         target.reset()
-        return memory.usage(run, target.device).kept, len(stacks[0].save())
+        return memory.usage(run, target.device).kept, len(networks[0].save())
 
     after(1)  # Workspaces are created once in a process.
     (memory_early, saved_early), (memory_late, saved_late) = after(3), after(9)

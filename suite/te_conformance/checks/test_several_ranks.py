@@ -23,8 +23,8 @@ from te_conformance.workloads.distributed.ranks import WORLD, Ranks
 from te_conformance.workloads.distributed.sharded_training import Te
 from te_conformance.workloads.distributed.sharding import LAYERS, Sharding
 from te_conformance.workloads.modules import problems
+from te_conformance.workloads.modules.network import PARTS, SmallNetwork
 from te_conformance.workloads.modules.problems import Data
-from te_conformance.workloads.modules.training_stack import PARTS, TrainingStack
 
 pytestmark = [pytest.mark.distributed, pytest.mark.fp8, uses(Linear)]
 
@@ -38,11 +38,11 @@ def test_every_rank_scales_by_the_largest_amax_of_all(
         *all_equal(second, first, "amax is reduced over all ranks before the scales are updated")
     )
 
-    stack, last = TrainingStack(target, precision, seed), len(PARTS) - 1
+    network, last = SmallNetwork(target, precision, seed), len(PARTS) - 1
     for name, format, field in (("0.input", E4M3, "x"), (f"{last}.gradient", E5M2, "dy")):
         model = scaling.DelayedScale(format, margin=0, length=16, algo="max")
         for indices in zip(*map(on_ranks.batches, range(WORLD)), strict=True):
-            model.observe(max(scaling.amax(getattr(stack.batch(i), field)) for i in indices))
+            model.observe(max(scaling.amax(getattr(network.batch(i), field)) for i in indices))
         why = "the reduction is a maximum"
         expect(
             equal(f"{name} history", first[f"{name} history"], torch.tensor(model.history), why),

@@ -9,7 +9,7 @@ from te_conformance.judge.exactly import all_equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.spec import DELAYED, Precision
 from te_conformance.store.results import Evidence
-from te_conformance.workloads.modules.training_stack import StackBuilder, Trace
+from te_conformance.workloads.modules.network import NetworkBuilder, Trace
 
 pytestmark = [pytest.mark.te, pytest.mark.state]
 
@@ -18,7 +18,7 @@ SWITCH = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_a_plain_load_restores_the_scales_or_says_how_to(
-    new_stack: StackBuilder,
+    new_stack: NetworkBuilder,
     precision: Precision,
     monkeypatch: pytest.MonkeyPatch,
     evidence: Evidence,

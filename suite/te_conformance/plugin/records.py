@@ -34,7 +34,7 @@ def pytest_runtest_makereport(
     if is_check(item) and (report.when == "call" or not report.passed):
         check = _record(item, call, report)
         if report.failed and report.when == "call" and item.config.option.report:
-            report.reproducer, check = with_reproducer(item, check)
+            report.reproducer, check = with_reproducer(item, check.model_copy(deep=True))
         # As plain data, they also arrive from xdist's workers.
         report.check = check.model_dump_json()
         report.shown = requirements.shown_by(check.target, _markers(item), bool(check.emulated))

@@ -97,6 +97,7 @@ def script(row: Row) -> Script:
         seed=0 if row.has("equal_weights") else "index",
         gains=[1, -1, 1] if row.has("microbatches") else GAINS,  # `Model.update` says why.
         write=write,
+        name="n[4:]" if row.has("equal_weights") else "n",  # Their gradients are added up.
         gradient=_gradient(row),
         module=_module(row),
         kinds=_names(kinds),
@@ -157,7 +158,8 @@ def _limit(row: Row) -> str:
     """Only parameters' gradients may differ, and only where they are summed in another order."""
     if not (row.has("microbatches") or any(option.changes == "sums" for option in row.chosen)):
         return "0"
-    terms = 2 * (1 + row.has("microbatches"))  # Their norms add up to sqrt(terms) of the sum's.
+    # The norms of independent terms add up to sqrt(terms) times that of their sum.
+    terms = (1 + row.has("microbatches")) * (1 + row.has("equal_weights"))
     share = sum_limit(terms, row.precision.dtype) * math.sqrt(terms)
     return f"(0 if 'microbatch' in name else {share:.2g} * expected[name].norm())"
 

@@ -64,8 +64,9 @@ def _drop_one(tree: ast.Module) -> bool:
 
 
 def _hook_of(node: ast.AST) -> str | None:
-    match node:
-        case ast.For(iter=ast.Call(func=ast.Attribute(attr="hooks"), args=[ast.Constant(name)])):
+    """The name in `self.hooks(NAME)`, or in a loop over that."""
+    match node.iter if isinstance(node, ast.For) else node:
+        case ast.Call(func=ast.Attribute(attr="hooks"), args=[ast.Constant(name)]):
             return str(name)
     return None
 

@@ -14,6 +14,7 @@ OPERANDS: tuple[Operand, ...] = ("input", "weight", "gradient")
 
 @dataclass(frozen=True)
 class BlockFormat:
+    te_class: str
     capability: tuple[int, int]
     """The lowest compute capability on which TE runs it."""
     width: int
@@ -27,13 +28,23 @@ class BlockFormat:
     """Whether the weight gradient's operands pass through a Hadamard transform."""
     swizzled: bool = False
     """Whether cuBLAS reads its scales in the swizzled layout."""
+    multiples: tuple[int, int] = (16, 16)
+    """What each dimension of a GEMM must be a multiple of, and what each expert's rows must."""
 
 
 BLOCK_RECIPES = {
-    "block_scaling": BlockFormat((9, 0), 128, square_weights=True),
-    "mxfp8": BlockFormat((10, 0), 32, swizzled=True),
+    "block_scaling": BlockFormat("Float8BlockScaling", (9, 0), 128, square_weights=True),
+    "mxfp8": BlockFormat("MXFP8BlockScaling", (10, 0), 32, swizzled=True, multiples=(32, 32)),
     "nvfp4": BlockFormat(
-        (10, 0), 16, square_weights=True, bits=4, stochastic=True, hadamard=True, swizzled=True
+        "NVFP4BlockScaling",
+        (10, 0),
+        16,
+        square_weights=True,
+        bits=4,
+        stochastic=True,
+        hadamard=True,
+        swizzled=True,
+        multiples=(32, 128),
     ),
 }
 RECIPES = ("delayed", "current", *BLOCK_RECIPES)

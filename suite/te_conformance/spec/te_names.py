@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from te_conformance.spec.options import NORMS
-from te_conformance.spec.recipes import Recipe
+from te_conformance.spec.recipes import BLOCK_RECIPES, Recipe
 
 RECIPE_CLASSES = {
     "delayed": "DelayedScaling",
     "current": "Float8CurrentScaling",
-    "block_scaling": "Float8BlockScaling",
-    "mxfp8": "MXFP8BlockScaling",
-    "nvfp4": "NVFP4BlockScaling",
+    **{name: blocks.te_class for name, blocks in BLOCK_RECIPES.items()},
 }
 _ATTENTION_SPELLING = {"eps": "layernorm_epsilon"}
 SPELLINGS = {

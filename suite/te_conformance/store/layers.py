@@ -17,7 +17,6 @@ from te_conformance.store.files import Strict
 WIDEST, MOST_TOKENS, MOST_EXPERTS = 2**22, 2**30, 2**13
 
 # What every dimension of a quantized GEMM is a multiple of, and the rows of each expert.
-_MULTIPLES = {"mxfp8": (32, 32), "nvfp4": (32, 128)}
 _USUAL_MULTIPLES = (16, 16)
 _ACTIVATIONS = (
     *("gelu", "qgelu", "relu", "srelu", "silu"),
@@ -156,7 +155,9 @@ class ModelLayer(Strict):
     @property
     def _multiples(self) -> tuple[int, int]:
         recipe = self.precision.recipe
-        return _MULTIPLES.get(recipe.scaling, _USUAL_MULTIPLES) if recipe else (1, 1)
+        if recipe is None:
+            return 1, 1
+        return recipe.blocks.multiples if recipe.blocks else _USUAL_MULTIPLES
 
     def _spec(self, rows: int) -> LayerSpec:
         given: Any = self.options.get

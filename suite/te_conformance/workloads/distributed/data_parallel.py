@@ -11,8 +11,8 @@ from te_conformance.targets.base import Parts
 from te_conformance.workloads.distributed.ranks import WORLD
 from te_conformance.workloads.distributed.sharding import Shardable
 from te_conformance.workloads.modules import problems
+from te_conformance.workloads.modules.network import MAGNITUDES, Trace, numbered
 from te_conformance.workloads.modules.problems import Data, Problem
-from te_conformance.workloads.modules.training_stack import MAGNITUDES, Trace, numbered
 from te_conformance.workloads.update.master_weights import MasterWeights
 
 STEPS, HISTORY = 3, 2

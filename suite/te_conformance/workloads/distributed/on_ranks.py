@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from te_conformance.spec import Linear, Precision
 from te_conformance.targets.base import Target, TeOptions
 from te_conformance.workloads.distributed.ranks import WORLD
+from te_conformance.workloads.modules.network import NetworkBuilder, SmallNetwork, Trace
 from te_conformance.workloads.modules.problems import Problem
-from te_conformance.workloads.modules.training_stack import StackBuilder, Trace, TrainingStack
 
 STEPS = 4
 
@@ -21,41 +21,41 @@ def batches(rank: int) -> range:
 
 
 def train(target: Target, rank: int, precision: Precision, seed: int) -> Trace:
-    stack = TrainingStack(target, precision, seed)
+    network = SmallNetwork(target, precision, seed)
     for index in batches(rank):
-        stack.run(index)
-    return stack.scales()
+        network.run(index)
+    return network.scales()
 
 
 def gradients(target: Target, rank: int, precision: Precision, seed: int, ddp: bool) -> Trace:
-    stack = TrainingStack(target, precision, seed)
-    model = DistributedDataParallel(stack.model) if ddp else stack.model
+    network = SmallNetwork(target, precision, seed)
+    model = DistributedDataParallel(network.model) if ddp else network.model
 
     def forward(x: Tensor) -> Tensor:
         with target.autocast(precision.recipe):
             return model(x)
 
     for index in batches(rank):
-        stack.model.zero_grad()
-        stack.run(index, forward)
-    return stack.gradients()
+        network.model.zero_grad()
+        network.run(index, forward)
+    return network.gradients()
 
 
 def resume(target: Target, rank: int, precision: Precision, seed: int, interrupt: bool) -> Trace:
     """Data-parallel training; with `interrupt`, all ranks resume from rank 0's checkpoint."""
-    new_stack = StackBuilder(target, precision, seed)
-    stack = new_stack()
+    new_network = NetworkBuilder(target, precision, seed)
+    network = new_network()
     for index in batches(rank)[:2]:
-        stack.run(index)
-        for parameter in stack.model.parameters():
+        network.run(index)
+        for parameter in network.model.parameters():
             distributed.all_reduce(parameter.grad)
-        stack.update()
+        network.update()
     if interrupt:
-        saved = [stack.save()]
+        saved = [network.save()]
         distributed.broadcast_object_list(saved)
-        stack = new_stack()
-        stack.load(saved[0])
-    return stack.train(batches(rank)[2:])
+        network = new_network()
+        network.load(saved[0])
+    return network.train(batches(rank)[2:])
 
 
 def sharded_linear(

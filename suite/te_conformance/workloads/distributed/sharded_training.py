@@ -18,8 +18,8 @@ from te_conformance.workloads.distributed.ranks import WORLD, Ranks
 from te_conformance.workloads.distributed.sharding import Sharding
 from te_conformance.workloads.grid.use import Call
 from te_conformance.workloads.grid.uses import uses_of
+from te_conformance.workloads.modules.network import Trace, numbered
 from te_conformance.workloads.modules.problems import WARMUP_STEPS, Problem
-from te_conformance.workloads.modules.training_stack import Trace, numbered
 
 
 class Te(Parts, TeOptions, Protocol):

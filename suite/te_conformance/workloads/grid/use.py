@@ -39,6 +39,8 @@ class Batch:
 class Use:
     """One way of building, calling or training a module. A hook does nothing by default."""
 
+    pattern: str
+    """The options of `spec/options.py` that ask for it."""
     recomputations = 0
     """How often it repeats each forward pass."""
     shares_weights = False

@@ -1,1 +1,1 @@
-"""One forward and backward pass of a module or a function, and short stacks of modules."""
+"""One forward and backward pass of a module or a function, and a small network."""

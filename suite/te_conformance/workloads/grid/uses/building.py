@@ -19,11 +19,15 @@ if TYPE_CHECKING:
 
 
 class Moved(Use):
+    pattern = "Module.to"
+
     def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
         return make("cpu", torch.float32).to(self.target.device, dtype)
 
 
 class Deferred(Use):
+    pattern = "device:meta"
+
     def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
         block = make("meta", dtype)
         for part in block.modules():
@@ -32,6 +36,8 @@ class Deferred(Use):
 
 
 class Staged(Use):
+    pattern = "qkv_format:thd|moe_permute|parallel_cross_entropy"
+
     def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
         block = make(device, dtype)
         for name in STAGES.keys() & self.row.names:
@@ -40,6 +46,8 @@ class Staged(Use):
 
 
 class InitMethod(Use):
+    pattern = "init_method"
+
     def judge_new_model(self, run: Training) -> Iterator[Measure]:
         for _, name, parts in run.model.weights:
             if parts[0].dim() == 2:
@@ -50,6 +58,7 @@ class InitMethod(Use):
 
 
 class CalledTwice(Use):
+    pattern = "called_twice"
     shares_weights = True
 
     def second_block(self, make: Callable[[], Block], first: Block) -> Block:
@@ -57,11 +66,14 @@ class CalledTwice(Use):
 
 
 class Copied(Use):
+    pattern = "deepcopy"
+
     def assemble(self, blocks: Any) -> Any:
         return copy.deepcopy(blocks)
 
 
 class Tied(Use):
+    pattern = "tied_weights"
     shares_weights = True
 
     def assemble(self, blocks: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from te_conformance.spec import Recipe
 from te_conformance.spec.grid import Row
+from te_conformance.spec.options import DROPOUT
 from te_conformance.targets.base import Parts
 from te_conformance.workloads.grid.blocks import Block
 from te_conformance.workloads.grid.use import Batch, Call, Make, Use
@@ -21,11 +22,15 @@ if TYPE_CHECKING:
 
 
 class CachedWeights(Use):
+    pattern = "is_first_microbatch"
+
     def arguments(self, first: bool) -> dict[str, bool]:
         return {"is_first_microbatch": first}
 
 
 class IdleExpert(Use):
+    pattern = "idle_expert"
+
     def arguments(self, first: bool) -> dict[str, bool]:
         return {"idle_group": first}
 
@@ -39,16 +44,21 @@ class _Recomputing(Use):
 
 
 class Checkpoint(_Recomputing):
+    pattern = "checkpoint"
+
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
         return partial(self.recomputed, call)
 
 
 class CheckpointByKeywords(_Recomputing):
+    pattern = "checkpoint:keywords"
+
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
         return lambda x, **options: self.recomputed(call, x=x, **options)
 
 
 class NestedCheckpoint(_Recomputing):
+    pattern = "checkpoint:nested"
     recomputations = 2
 
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
@@ -56,11 +66,15 @@ class NestedCheckpoint(_Recomputing):
 
 
 class CheckpointAroundAutocast(_Recomputing):
+    pattern = "checkpoint:around_autocast"
+
     def wrap_model(self, call: Call, batch: Batch, recipe: Recipe | None) -> Call:
         return partial(self.recomputed, call)
 
 
 class Offload(Use):
+    pattern = "get_cpu_offload_context"
+
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
         if not torch.is_grad_enabled():
             return call
@@ -71,6 +85,8 @@ class Offload(Use):
 
 
 class AutocastPerBlock(Use):
+    pattern = "autocast:per_block"
+
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
         return inside(partial(self.target.autocast, recipe), call)
 
@@ -80,6 +96,8 @@ class DelayedWeightGradients(Use):
 
     Under graphs, each block's weight gradient therefore comes straight after its backward pass.
     """
+
+    pattern = "delay_wgrad_compute"
 
     cut: tuple[Tensor, Tensor] | None = None
     """The first block's output, and the leaf that the second block got in its place."""
@@ -103,6 +121,8 @@ class DelayedWeightGradients(Use):
 
 
 class TorchAutocast(Use):
+    pattern = "torch.autocast"
+
     def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
         return make(device, torch.float32)
 
@@ -111,6 +131,8 @@ class TorchAutocast(Use):
 
 
 class Dropout(Use):
+    pattern = DROPOUT
+
     def wrap_model(self, call: Call, batch: Batch, recipe: Recipe | None) -> Call:
         def seeded(x: Tensor) -> Tensor:
             torch.manual_seed(batch.seed)

@@ -8,6 +8,8 @@ from te_conformance.workloads.update.master_weights import write_whole
 
 
 class Frozen(Use):
+    pattern = "frozen:*"
+
     def prepare(self, parameter: nn.Parameter, block: int) -> None:
         of_its_kind = "frozen:matrices" if parameter.dim() == 2 else "frozen:vectors"
         if self.row.has(of_its_kind) or (block == 0 and self.row.has("frozen:first_block")):
@@ -15,6 +17,8 @@ class Frozen(Use):
 
 
 class MainGrad(Use):
+    pattern = "fuse_wgrad_accumulation*"
+
     def prepare(self, parameter: nn.Parameter, block: int) -> None:
         if parameter.dim() == 2 and parameter.requires_grad:
             main_grad = torch.zeros(parameter.shape, device=self.target.device)
@@ -25,11 +29,15 @@ class MainGrad(Use):
 
 
 class Quantized(Use):
+    pattern = "quantized_model_init*"
+
     def quantizes_parameters(self, resumed: bool) -> bool:
         return resumed or not self.row.has("quantized_model_init:on_resume")
 
 
 class WrittenByAdam(Use):
+    pattern = "FusedAdam"
+
     def write(self, parameter: nn.Parameter, values: Tensor) -> bool:
         """A step at a learning rate of zero, which only copies the master weights out."""
         make, masters = self.target.part("FusedAdam"), values.float()
@@ -42,6 +50,8 @@ class WrittenByAdam(Use):
 
 
 class CastFromMasters(Use):
+    pattern = "cast_master_weights_to_fp8"
+
     def write(self, parameter: nn.Parameter, values: Tensor) -> bool:
         if is_matrix := values.dim() == 2:
             write_whole(self.target, [parameter], [values])
@@ -49,6 +59,8 @@ class CastFromMasters(Use):
 
 
 class RawUpdate(Use):
+    pattern = "quantized_model_init:raw_update"
+
     def write(self, parameter: nn.Parameter, values: Tensor) -> bool:
         if is_matrix := values.dim() == 2:
             self.target.overwrite_bytes(parameter, values)

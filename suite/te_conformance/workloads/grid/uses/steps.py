@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Resume(Use):
+    pattern = "resume*"
+
     def before_step(self, run: Training, step: int) -> None:
         if step != LAST_STEP:
             return
@@ -35,12 +37,16 @@ class Resume(Use):
 
 
 class CopiedAfterTraining(Use):
+    pattern = "deepcopy:after_training"
+
     def before_step(self, run: Training, step: int) -> None:
         if step == LAST_STEP:
             run.model.adopt(copy.deepcopy(run.model.blocks))
 
 
 class Graphs(Use):
+    pattern = "make_graphed_callables"
+
     def before_step(self, run: Training, step: int) -> None:
         if step == 0 or (step == LAST_STEP and self.row.has("resume*")):
             samples = [run.batch(0, 0).x, run.batch(0, 0).x.requires_grad_()]
@@ -50,6 +56,8 @@ class Graphs(Use):
 
 
 class AnotherRecipe(Use):
+    pattern = "another_recipe"
+
     def before_step(self, run: Training, step: int) -> None:
         if step == 0 or self.row.recipe != "delayed":
             run.discarded_pass((DELAYED if self.row.recipe == "current" else CURRENT).recipe)
@@ -57,6 +65,8 @@ class AnotherRecipe(Use):
 
 class Evaluation(Use):
     """On the batch that comes next, so that the amax that it leaves changes nothing."""
+
+    pattern = "no_grad*|inference_mode"
 
     output: Tensor | None = None
 

@@ -1,4 +1,4 @@
-"""A short stack of modules, trained step by step, for runs that must agree bit for bit.
+"""A small network, trained step by step, for runs that must agree bit for bit.
 
 It has no attention, because attention's backward pass can be nondeterministic.
 """
@@ -38,7 +38,7 @@ class Batch:
     dy: Tensor
 
 
-class TrainingStack:
+class SmallNetwork:
     def __init__(self, target: Target, precision: Precision, seed: int, **options: Any) -> None:
         """Omits modules that the target lacks. `options` are passed to its `build`."""
         self.target, self.precision, self.seed = target, precision, seed
@@ -126,15 +126,15 @@ class TrainingStack:
         self.target.restore(self.model, state)
 
 
-class StackBuilder:
-    """Builds identical stacks, one after the other: TE's global state allows one at a time."""
+class NetworkBuilder:
+    """Builds identical networks, one after the other: TE's global state allows one at a time."""
 
     def __init__(self, target: Target, precision: Precision, seed: int) -> None:
         self.target, self.precision, self.seed = target, precision, seed
 
-    def __call__(self, **options: Any) -> TrainingStack:
+    def __call__(self, **options: Any) -> SmallNetwork:
         self.target.reset()
-        return TrainingStack(self.target, self.precision, self.seed, **options)
+        return SmallNetwork(self.target, self.precision, self.seed, **options)
 
 
 def numbered(traces: dict[int, Trace]) -> Trace:
