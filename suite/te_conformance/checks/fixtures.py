@@ -83,7 +83,7 @@ def megatron_ready(machine: Machine) -> Iterator[None]:
 
 
 @pytest.fixture
-def new_stack(target: Target, precision: Precision, seed: int) -> NetworkBuilder:
+def new_network(target: Target, precision: Precision, seed: int) -> NetworkBuilder:
     return NetworkBuilder(target, precision, seed)
 
 

@@ -28,14 +28,14 @@ LINEAR = Linear(96, 64, bias="off")
 
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
 def test_accumulated_gradients_are_the_sum_of_the_separate_ones(
-    new_stack: NetworkBuilder, precision: Precision, expect: Expectations
+    new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
-    separate, total = new_stack(), Trace()
+    separate, total = new_network(), Trace()
     for index in range(3):
         separate.model.zero_grad()
         separate.run(index)
         total = {name: total.get(name, 0) + g for name, g in separate.gradients().items()}
-    together = new_stack()
+    together = new_network()
     for index in range(3):
         together.run(index)
     expect(*all_equal(together.gradients(), total, "both add the same tensors in the same order"))
@@ -43,14 +43,14 @@ def test_accumulated_gradients_are_the_sum_of_the_separate_ones(
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])
 def test_a_later_forward_pass_does_not_reach_an_earlier_backward_pass(
-    new_stack: NetworkBuilder, precision: Precision, expect: Expectations
+    new_network: NetworkBuilder, precision: Precision, expect: Expectations
 ) -> None:
     def first_of(forwards: list[int]) -> Trace:
-        stack = new_stack()
-        stack.step(0)
-        batches = [stack.batch(index) for index in forwards]
-        outputs = [stack.forward(batch.x) for batch in batches]
-        return stack.backward(batches[0], outputs[0]) | stack.gradients()
+        network = new_network()
+        network.step(0)
+        batches = [network.batch(index) for index in forwards]
+        outputs = [network.forward(batch.x) for batch in batches]
+        return network.backward(batches[0], outputs[0]) | network.gradients()
 
     why = "a backward pass uses the operands and scales that its own forward pass saved"
     expect(*all_equal(first_of([2, 6, 3]), first_of([2]), why))

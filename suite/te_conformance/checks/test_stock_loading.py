@@ -18,20 +18,20 @@ SWITCH = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
 @pytest.mark.parametrize("precision", [DELAYED])
 def test_a_plain_load_restores_the_scales_or_says_how_to(
-    new_stack: NetworkBuilder,
+    new_network: NetworkBuilder,
     precision: Precision,
     monkeypatch: pytest.MonkeyPatch,
     evidence: Evidence,
     expect: Expectations,
 ) -> None:
-    trained = new_stack()
+    trained = new_network()
     trained.train(range(2))
     saved, wanted = trained.save(), trained.scales()
 
     def loaded_scales() -> Trace:
-        stack = new_stack()
-        stack.model.load_state_dict(torch.load(io.BytesIO(saved), "cpu", weights_only=False))
-        return stack.scales()
+        network = new_network()
+        network.model.load_state_dict(torch.load(io.BytesIO(saved), "cpu", weights_only=False))
+        return network.scales()
 
     monkeypatch.delenv(SWITCH, raising=False)
     try:
