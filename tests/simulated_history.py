@@ -1,4 +1,4 @@
-"""Made-up histories of nights, put before `compare`. It prints the figures in docs/reports.md.
+"""Made-up histories of nights, put before `compare`. docs/calibration.md has its figures.
 
     python tests/simulated_history.py rates [SEED]     # false alarms, and how soon changes show
     python tests/simulated_history.py cost [REPORT]    # CPU time and memory of 30 and 300 nights

@@ -2,7 +2,7 @@
 
     python tests/simulated_timings.py [SEEDS]
 
-prints the rates in docs/benchmarks.md. Each seed adds 1,000 trials to each figure.
+prints the rates in docs/calibration.md. Each seed adds 1,000 trials to each figure.
 """
 
 import math

@@ -12,7 +12,7 @@ Kind = Literal["not finite", "outliers", "collapsed scale", "stale scale", "tiny
 # Rounding to m mantissa bits moves a normal number by at most 2^-(m+1) of itself. A larger error
 # can only come from values that lie under the format's range.
 BULK_ERROR = {name: 2.0 ** -(format.mantissa_bits + 1) for name, format in FORMATS.items()}
-# Delayed scaling clips a little whenever amax grows; docs/audit-reference.md has figures.
+# Delayed scaling clips a little whenever amax grows; docs/calibration.md has figures.
 STALE_REACH = 16.0
 # FP16's smallest subnormal. Unscaled E5M2 cannot hold anything below 256 times this.
 TINY = 2.0**-24

@@ -134,7 +134,7 @@ def _layers(seen: dict[str, _Seen]) -> list[ModelLayer | Call]:
 
 
 def _distinct(entries: Collection[dict[str, Any]]) -> list[Use]:
-    """What the whole job does is added to each."""
+    """The distinct uses, each with the words that apply to the whole job."""
     of_job = {word for entry in entries if entry["of"] == "job" for word in entry["words"]}
     found = {
         (entry["of"], recipe, tuple(sorted(map(_as_text, {*entry["words"], *of_job}))))

@@ -9,7 +9,7 @@ from te_conformance.machine.description import Machine
 
 
 def skip_without_a_compiler(machine: Machine) -> None:
-    """Triton builds its launcher in C. Lacking the means says nothing about the GPU or TE."""
+    """Triton builds its launcher in C. A missing compiler says nothing about the GPU or TE."""
     if not machine.te.simulated and (problem := _compiler_problem()):
         pytest.skip(f"TE's Triton kernels cannot run: {problem}; see `te-conformance doctor`")
 

@@ -75,7 +75,7 @@ def _capture(options: argparse.Namespace) -> int:
 
 
 def _refuse_to_replace_another_file(out: Path) -> None:
-    """Such as the config itself."""
+    """Refuses an output path that holds another kind of file, such as the config."""
     if not out.parent.is_dir():
         raise BadFile(out, "its folder does not exist")
     if out.exists() and out.stat().st_size:

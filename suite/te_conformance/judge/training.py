@@ -1,4 +1,4 @@
-"""Pass criteria for a training run. docs/limits.md has the calibration."""
+"""Pass criteria for a training run. docs/calibration.md has what runs reach."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

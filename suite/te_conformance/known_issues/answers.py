@@ -42,7 +42,7 @@ class Answer:
 
 
 def of_releases(issues: Iterable[Issue], te: str | None, to: str | None) -> list[Answer]:
-    """Without a release, all of them."""
+    """The issues of one release or of an upgrade. Without a release, all issues."""
     answers = []
     for issue in sorted(issues, key=lambda issue: issue.rank):
         before, after = not te or within(issue.te, te), bool(to) and within(issue.te, to)
@@ -52,7 +52,7 @@ def of_releases(issues: Iterable[Issue], te: str | None, to: str | None) -> list
 
 
 def of_a_job(issues: Iterable[Issue], job: Job, stack: Stack, to: str | None) -> list[Answer]:
-    """Those that hit come first."""
+    """The issues that hit or may hit the job, with the hits first."""
 
     def on(issue: Issue, te: str | None) -> Exposure | None:
         return job.exposure(issue, replace(stack, te=te)) if te and within(issue.te, te) else None

@@ -33,13 +33,13 @@ class Excuses:
         self.standings: dict[str, Standing] = {}
 
     def standing(self, issue: Issue) -> Standing:
-        """Each script runs once."""
+        """Whether the bug is present. Its script runs only on the first call."""
         if issue.heading not in self.standings:
             self.standings[issue.heading] = self._examine(issue)
         return self.standings[issue.heading]
 
     def present_among(self, issues: Sequence[Issue]) -> list[Issue]:
-        """Those that are not listed for this TE are tried only if no listed one is present."""
+        """The issues that are present. Unlisted ones are tried only if no listed one is."""
         for listed in (True, False):
             tried = [issue for issue in issues if self.stack.may_have(issue) == listed]
             standings = [(issue, self.standing(issue)) for issue in tried]
@@ -59,7 +59,7 @@ class Excuses:
         return list(dict.fromkeys(lines))
 
     def recorded(self, met: Iterable[Issue], evidence: Evidence) -> str:
-        """Notes them all, and returns the summary of the worst."""
+        """Adds the issues to the check's evidence, and returns the summary of the worst."""
         ranked = sorted({issue.heading: issue for issue in met}.values(), key=lambda i: i.rank)
         evidence.known_issues[:] = [
             Excuse(id=issue.id, notice=self.standing(issue).undecided)

@@ -87,7 +87,7 @@ class Job:
         return "its file tells only of modules; `te-conformance capture` notes the whole step"
 
     def exposure(self, issue: Issue, stack: Stack) -> Exposure | None:
-        """For a TE that has the issue."""
+        """Whether the issue hits this job, given a TE that has the bug. None if it cannot."""
         shared = _open_ranges(stack, torch=issue.torch, capability=issue.capability)
         ways = [
             list(dict.fromkeys([*way, *(shared or [])]))
@@ -101,7 +101,7 @@ class Job:
         return Exposure(depends) if depends else None
 
     def _ways(self, issue: Issue, stack: Stack) -> Iterator[list[str]]:
-        """For each use that could meet it, what is still open."""
+        """For each use that could trigger the bug, the conditions that are still undecided."""
         conditions = issue.job or [c for match in issue.match for c in _as_conditions(match)]
         if not issue.job and any(not match.in_grid for match in issue.match):
             yield ["it does what the checks do that the entry names"]
@@ -117,7 +117,7 @@ class Job:
 
 
 def _open_words(entries: list[str], use: _Use) -> list[str] | None:
-    """None if the use cannot meet them."""
+    """The conditions that are still undecided, or None if the use cannot meet them."""
     left = []
     for entry in entries:
         alternatives, unwanted = entry.removeprefix("!").split("|"), entry.startswith("!")
@@ -139,7 +139,7 @@ def _either(possible: list[str]) -> str:
 
 
 def _open_ranges(stack: Stack, **ranges: str | None) -> list[str] | None:
-    """None if the stack is outside one."""
+    """The ranges whose version is unknown, or None if a known version is outside its range."""
     names = {"capability": "the GPU's compute capability", "cublas": "cuBLAS", "torch": "torch"}
     given = [(name, wanted, getattr(stack, name)) for name, wanted in ranges.items() if wanted]
     if any(version and not within(wanted, version) for _, wanted, version in given):

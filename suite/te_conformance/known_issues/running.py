@@ -40,7 +40,7 @@ class Scripts:
         """Why no script can run here."""
 
     def stack(self) -> Stack:
-        """Of the installed TE. It also chooses the device."""
+        """The versions of the installed TE and torch. It also chooses the scripts' device."""
         try:
             answer = self._ask(None)
         finally:

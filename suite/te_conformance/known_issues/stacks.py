@@ -23,11 +23,11 @@ class Stack:
     cublas: str | None = None
 
     def has(self, issue: Issue) -> bool:
-        """By its ranges alone."""
+        """Whether the issue's version ranges include this stack."""
         return self.admits(issue) and within(issue.te, self.te)
 
     def may_have(self, issue: Issue) -> bool:
-        """Also a development build of the release that fixes it."""
+        """Like `has`, but also true for a development build of the release that fixes it."""
         return self.admits(issue) and self.is_near(issue.te)
 
     def admits(self, issue: Issue) -> bool:
@@ -47,7 +47,7 @@ class Stack:
         return (fixed_in(issue.te, earlier[-1]) or self.te) if earlier else None
 
     def narrowed(self, issue: Issue) -> Issue:
-        """With only the matches that apply to this TE."""
+        """A copy of the issue with only the matches that apply to this TE."""
         return issue.model_copy(update={"match": [m for m in issue.match if self.is_near(m.te)]})
 
     def listed(self, issues: Iterable[Issue]) -> list[Issue]:

@@ -134,7 +134,7 @@ class Card:
         return self.query("TotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC)
 
     def memory_in_use(self) -> float | None:
-        """As a share. It also shows processes whose PIDs a container hides."""
+        """The share of memory in use. It also shows processes whose PIDs a container hides."""
         memory = self.ours and ask(pynvml.nvmlDeviceGetMemoryInfo, self.ours)
         return memory.used / memory.total if memory else None
 

@@ -46,7 +46,7 @@ class Register(Strict):
         return card not in self.cleared or started > self.cleared[card]
 
     def updated(self, found: Iterable[tuple[Summary, Finding]], clear: Sequence[str]) -> "Register":
-        """Keeps each GPU's gravest case."""
+        """Keeps the most serious corruption of each GPU."""
         listed, cleared = dict(self.listed), dict(self.cleared)
         latest: dict[str, datetime] = {}
         for run, finding in found:

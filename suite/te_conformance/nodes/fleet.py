@@ -85,7 +85,7 @@ def _walk(root: Path) -> tuple[list[Path], dict[str, int], list[Finding]]:
 
 
 def _written(folder: Path) -> datetime:
-    """What cannot be told counts as new."""
+    """When a folder was last written to. If that is unknown, it counts as new."""
     try:
         seconds = max(path.stat().st_mtime for path in folder.iterdir() if not path.is_dir())
     except (OSError, ValueError):
@@ -94,7 +94,7 @@ def _written(folder: Path) -> datetime:
 
 
 def charges(runs: Sequence[Summary]) -> Charges:
-    """Of every run, so that a later pass erases no wrong bit."""
+    """Corruption findings from all runs. A later pass does not clear them."""
     defects = [(run, run.finding(*defect)) for run in runs for defect in run.defects]
     return [*defects, *peers.wrong_results(runs), *peers.other_bits(runs)]
 

@@ -88,7 +88,7 @@ def check(
 
 
 def _ask_nvml(expected_gpus: int) -> tuple[Verdict, set[str]]:
-    """Also gives the GPUs whose speed says nothing about them."""
+    """Returns NVML's findings, and the GPUs whose timings cannot be trusted."""
     if broken := nvml.broken_driver():
         return Verdict([Finding("driver", broken)]), set()
     slots = inventory.visible()

@@ -17,7 +17,7 @@ _KINDS = {"slow", "bits", "software", "configured", "incomplete", "damaged", "mi
 
 
 def rows(findings: Sequence[Finding]) -> list[list[str]]:
-    """One for a finding that many share. A corrupting GPU always keeps its own."""
+    """A finding that many GPUs share gets one row. A corrupting GPU always gets its own."""
     table = []
     for alike in grouped(findings, lambda f: (f.code, f.detail)):
         first, gpus = alike[0], sum(bool(finding.gpu) for finding in alike)
@@ -29,7 +29,7 @@ def rows(findings: Sequence[Finding]) -> list[list[str]]:
 
 
 def bad_nodes(findings: Sequence[Finding]) -> str:
-    """Those that failed or went untested. Other software or settings are no reason to drain."""
+    """The nodes that failed or went untested. Other software is no reason to drain a node."""
     return hosts.folded({f.node for f in findings if f.health != Health.SOFTWARE_FAULT})
 
 

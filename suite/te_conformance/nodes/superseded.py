@@ -56,7 +56,7 @@ class Jobs:
         return self.retested(card.node, card.job, card.started)
 
     def is_obsolete(self, folder: Path, written: datetime) -> bool:
-        """Of a folder without a readable report. Only `full` tests the links."""
+        """Whether later jobs replace a folder that has no report. Only `full` tests the links."""
         return self.retested(
             folder.parent.name, str(folder.parent), written, folder.name == "links"
         )

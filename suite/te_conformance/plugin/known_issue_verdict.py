@@ -27,7 +27,7 @@ class Conclusion:
     present: list[Present] = field(default_factory=list)
 
     def has_counted(self, check: Check) -> bool:
-        """A site's own issues keep a line each."""
+        """Whether the count of shipped issues covers this check. A site's issues are listed."""
         met = check.evidence.known_issues if check.outcome == "xfailed" else []
         return bool(met) and any(issue.id == met[0].id for issue in shipped())
 

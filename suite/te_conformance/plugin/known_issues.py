@@ -75,14 +75,14 @@ def evidence_of(item: pytest.Item) -> Evidence:
 
 
 def add_remarks(report: Any, title: str, remarks: list[str]) -> None:
-    """To the failure's traceback, and to the message that is recorded."""
+    """Adds them to the failure's traceback, and to the message that is recorded."""
     report.remarks = [*getattr(report, "remarks", []), *remarks]
     if hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection(title, "\n".join(remarks))
 
 
 def is_explained(item: pytest.Item, failure: str) -> bool:
-    """`failure` is one missed limit, or an exception."""
+    """Whether a known issue explains `failure`, which is one missed limit or an exception."""
     patterns = [] if item.config.option.runxfail else item.stash.get(_PATTERNS, [])
     resembled = [p.issue for p in patterns if p.issue.script and p.match.shows_in(failure)]
     if not resembled:
@@ -101,7 +101,7 @@ def judge_error(item: pytest.Item, error: Exception) -> None:
 
 
 def judge_pass(item: pytest.Item) -> None:
-    """The same, if it passed only because some of its misses were excused."""
+    """Ends the check as an expected failure, if it passed only because misses were excused."""
     if met := item.stash.get(_MET, []):
         pytest.xfail(item.config.stash[EXCUSES].recorded(met, evidence_of(item)))
 

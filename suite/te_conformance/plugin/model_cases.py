@@ -89,7 +89,7 @@ class ModelCases:
             yield ModelCase(timed, self._why_not(layer, sized, TIMING, "to time on"))
 
     def _model_row(self, model: Model, layer: ModelLayer) -> Iterator[ModelCase]:
-        """The grid's own size has the reference, and the model's has its kernels."""
+        """Runs at the grid's size for the float64 reference, and at the model's for its kernels."""
         rows = model.rows_of(layer)
         added = (rows[0].only([*rows[0].options, use]) for use in COMMON_USES if layer.recipe)
         why_not = self._why_not(layer, layer.in_the_grid(self.most_tokens), TRAINING, "to train on")

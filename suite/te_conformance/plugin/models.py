@@ -46,7 +46,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 class Coverage:
-    """Of each model, on the target that matters most."""
+    """How much of each model was checked, on the target that matters most."""
 
     def __init__(self, config: pytest.Config, checks: Sequence[Check]) -> None:
         self.config, self.checks, self.cases = config, checks, config.stash[CASES]

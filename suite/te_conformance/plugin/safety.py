@@ -88,14 +88,14 @@ class Safety:
         return report
 
     def _start_deadline(self, item: pytest.Item) -> None:
-        """A C thread prints each stack and ends the process. It needs no signal and no GIL."""
+        """A C thread prints each traceback and ends the process. It needs no signal and no GIL."""
         if is_check(item) and not self.option.usepdb:
             self.first = self.first or item  # It also loads cuBLASLt, perhaps over a network.
             seconds = self.option.deadline * (1 + (item is self.first)) + soak_share(item)
             faulthandler.dump_traceback_later(seconds, file=self.stderr, exit=True)
 
     def _repeat(self, item: pytest.Item) -> None:
-        """Only as evidence: the check has failed whatever happens here."""
+        """Runs a failed check again, to see whether it is intermittent. It stays failed."""
         fixtures = getattr(item, "funcargs", {})
         known = item.get_closest_marker("xfail")
         if known or self.repeats >= MOST_REPEATS or NOT_REPEATED & fixtures.keys():

@@ -40,7 +40,7 @@ class RunContext:
 
     @cached_property
     def believed(self) -> Machine:
-        """TE's word that this GPU cannot run a recipe counts only if it is listed."""
+        """TE's claim that this GPU cannot run a recipe is accepted only if it is a listed skip."""
         te = self.machine.te
 
         def is_listed(recipe: str, refusal: str | None) -> bool:

@@ -53,7 +53,7 @@ def pytest_runtest_makereport(
 
 
 def _could_not_run(item: pytest.Item) -> bool:
-    """It ended in an exception, and not by missing a limit."""
+    """Whether the check ended in an exception, and not by missing a limit."""
     expect = (getattr(item, "funcargs", None) or {}).get("expect", Expectations())
     return all(measure.passed for measure in expect.closest.values())
 

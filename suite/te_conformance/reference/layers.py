@@ -166,7 +166,7 @@ class LayerFormula:
         return self.batch_first(context.transpose(1, 2).flatten(2))
 
     def batch_first(self, x: Tensor) -> Tensor:
-        """Its own inverse."""
+        """Swaps the first two axes unless the layout is bshd. It is its own inverse."""
         return x if self.arguments.get("qkv_format") == "bshd" else x.transpose(0, 1)
 
     def heads_of(self, projected: Tensor, counts: list[int]) -> list[Tensor]:
@@ -201,7 +201,7 @@ class LayerFormula:
         return self.store(torch.stack([turned.real, turned.imag], axis).flatten(-2))
 
     def bias(self, length: int, channels: int) -> Tensor | None:
-        """Of the scaled scores."""
+        """What is added to the scaled scores."""
         match self.arguments.get("core_attention_bias_type"):
             case "pre_scale_bias":
                 return self.arguments["core_attention_bias"] * (1 / math.sqrt(channels))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from te_conformance.report.changes import Finding
 from te_conformance.report.nights import Night
+from te_conformance.spec.patterns import names_a_check
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,7 @@ class Acceptance:
     night: int
 
     def covers(self, name: str) -> bool:
-        """Only `*` is special, and a check's name stands for all its parameters."""
-        regex = re.escape(self.pattern).replace(r"\*", ".*")
-        return any(re.fullmatch(regex, form) for form in (name, name.partition("[")[0]))
+        return names_a_check(self.pattern, name)
 
 
 class Accepted:
@@ -32,7 +31,7 @@ class Accepted:
         return max((a.night for a in self.acceptances if any(map(a.covers, names))), default=0)
 
     def last_known(self, knows: Callable[[int], bool], *names: str) -> int:
-        """Like `start`. What an accepted night did not get to is accepted as it last was."""
+        """Like `start`. If the accepted run ended early, the last earlier result is used."""
         return next((night for night in range(self.start(*names), 0, -1) if knows(night)), 0)
 
     def start_of_check(self, key: str, *names: str) -> int:

@@ -72,7 +72,7 @@ def write(changes: Changes, path: Path) -> None:
 
 
 def _sections(changes: Changes) -> dict[str, list[Finding]]:
-    """The most important last, where a log ends."""
+    """The most important section comes last, where a reader of a log looks first."""
     others = [f for f in changes.findings if f.kind not in _TITLES and not f.regression]
     titled = {
         title: [finding for finding in changes.findings if finding.kind == kind]

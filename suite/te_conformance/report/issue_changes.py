@@ -68,7 +68,7 @@ def findings(nights: Sequence[Night], accepted: Accepted) -> Iterator[Finding]:
 
 
 def _is_listed_for(issue: Issue | None, night: Night) -> bool | None:
-    """None where only the checks can tell, as for a site's own issue."""
+    """Whether the issue's range includes that TE. None if unknown, as for a site's own issue."""
     try:
         return within(issue.te, night.setting.stack.get("TE", "none")) if issue else None
     except InvalidVersion:
@@ -78,7 +78,7 @@ def _is_listed_for(issue: Issue | None, night: Night) -> bool | None:
 def _is_worse(
     issue: Issue | None, keys: list[str], before: dict[str, Sighting], listed: dict[str, Issue]
 ) -> bool:
-    """Whether it takes the place of milder ones in a check, as a wrong result does of a crash."""
+    """Whether a check now meets a worse issue than before, such as a wrong result for a crash."""
     if not issue or issue.effect not in SERIOUS:
         return False
     earlier = ([n for n, (_, met) in before.items() if key in met] for key in keys)

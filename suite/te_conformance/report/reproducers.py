@@ -14,7 +14,7 @@ NAME_CHARACTERS = 120
 
 
 def path_of(check: Check) -> str:
-    """Within the report's folder."""
+    """The path of a check's reproducer, relative to the report's folder."""
     words = re.sub(r"\W+", "_", check.key, flags=re.ASCII).strip("_")[:NAME_CHARACTERS]
     return f"{REPRODUCERS}/{words.removeprefix('test_')}_{zlib.crc32(check.key.encode()):08x}.py"
 

@@ -45,7 +45,7 @@ class Call:
     raised: Exception | None = None
 
     def source(self, value: Any, name: str) -> str:
-        """Of an argument. Tensors are saved under their names."""
+        """The Python source of an argument. Tensors are saved under their names."""
         if type(value) in (Tensor, nn.Parameter):
             self.history[-1][name] = _copy(value)
             self.results += [f'given["{name}"].grad', f'given["{name}"]']
@@ -152,7 +152,7 @@ def _within(statistic: str, measure: Measure) -> list[str]:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With its strides, which a kernel may mistake."""
+    """A copy on the host with the same strides, which a kernel may mistake."""
     values = tensor.detach()
     if values.is_contiguous():
         return values.to("cpu", copy=True).requires_grad_(tensor.requires_grad)

@@ -21,7 +21,7 @@ MOST_MISSES = 12
 
 def reproducer(target: Target, seed: int, failure: str, run_check: Callable[[], object]) -> Script:
     """`run_check` fails again, with the message `failure`."""
-    smallest = re.search(r"--row=(\S+)$", failure)
+    smallest = re.search(r"--row=(\S+)$", failure, re.MULTILINE)
     if not (smallest and isinstance(target, Parts)):
         return _of_a_call(target, failure, run_check)
     row: Row = SizedRow.parse(smallest[1])

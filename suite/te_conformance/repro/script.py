@@ -31,7 +31,7 @@ class NoScript(Exception):
 class Script:
     code: str
     data: bytes = b""
-    """Of the file beside it, which has its name and the suffix `.pt`."""
+    """The content of the file beside it, which has its name and the suffix `.pt`."""
 
     def with_comment(self, about: Sequence[str]) -> str:
         lines = ["Exits 1 while this bug is there:", "", *"\n".join(about).splitlines()]
@@ -40,7 +40,7 @@ class Script:
         return "\n".join([*comment, self.code.rstrip(), ""])
 
     def run(self) -> dict[str, Any]:
-        """In this process. Returns its variables."""
+        """Runs it in this process, and returns its variables."""
         with (
             TemporaryDirectory() as folder,
             mock.patch.dict(os.environ),
@@ -54,7 +54,7 @@ class Script:
         return variables
 
     def ending(self) -> BaseException | None:
-        """None if it would exit with 0."""
+        """Runs it, and returns what ended it, or None if it would exit with 0."""
         try:
             self.run()
         except SystemExit as end:

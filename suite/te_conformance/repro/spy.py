@@ -51,7 +51,7 @@ class Spy:
             yield
 
     def suspects(self) -> list[Call]:
-        """Those that may have given what is judged now, the last first."""
+        """The calls that may have computed what is judged now, the last first."""
         calls = list(reversed(self.calls))
         return calls[:1] if any(call.has_state for call in calls) else calls
 
@@ -127,7 +127,7 @@ class Spy:
         return call
 
     def _module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Call:
-        """With its earlier calls, on which delayed scales and caches depend."""
+        """A module's call with its earlier calls, on which delayed scales and caches depend."""
         call = self._of_an_object(module, [TE, RECIPES])
         _, sizes, options = self.made.get(id(module), (None, (), {}))
         call.setup.append(f"module = {call.callee}({call.arguments(sizes, options)})")
@@ -225,6 +225,6 @@ def _has(module: Any, name: str, value: object) -> bool:
 
 
 def _switches() -> list[str]:
-    """Those that choose attention's backend are set for one call."""
+    """The line that sets the `NVTE_*` variables which choose attention's backend."""
     chosen = {n: v for n, v in os.environ.items() if n.startswith("NVTE_") and n.endswith("_ATTN")}
     return [f"os.environ.update({chosen})"] * bool(chosen)

@@ -94,13 +94,13 @@ class Row:
 
     @property
     def plain(self) -> "Row":
-        """Without the options that must not change the result."""
+        """The row without the options that must not change the result."""
         delayed = self.recipe == "delayed"
         kept = (o for o in self.chosen if o.changes == "result" or (o.moves_scales and delayed))
         return replace(self, options=tuple(option.name for option in kept))
 
     def without(self, names: Collection[str]) -> "Row":
-        """Also without the options that imply them."""
+        """The row without these options, and without those that imply them."""
         gone = [n for n in self.options if n in names or set(OPTIONS[n].implies) & set(names)]
         return self.only(name for name in self.options if name not in gone)
 

@@ -93,7 +93,7 @@ class SizedRow(Row):
 
     @staticmethod
     def parse(text: str) -> Row:
-        """Also a row without sizes."""
+        """Parses a row's id, with or without sizes."""
         bare, _, sizes = text.partition("/")
         row = Row.parse(bare)
         if not sizes:

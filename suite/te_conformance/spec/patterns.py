@@ -14,3 +14,8 @@ def matching(pattern: str, words: Iterable[str]) -> set[str]:
 def names(pattern: str, name: str) -> bool:
     """Only `*` is special, because the names of checks hold brackets."""
     return fnmatchcase(name, re.sub(r"[?[]", r"[\g<0>]", pattern))
+
+
+def names_a_check(pattern: str, name: str) -> bool:
+    """A pattern without brackets stands for all of a check's parameters."""
+    return names(pattern, name) or names(pattern, name.partition("[")[0])

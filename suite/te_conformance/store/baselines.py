@@ -122,7 +122,7 @@ def changes(old: Conditions, new: Conditions) -> list[str]:
 
 
 def differences(old: Entry, new: Entry) -> list[str]:
-    """What keeps their runs out of one entry."""
+    """The differences that prevent merging two sets of runs into one entry."""
     workload = ["the workload"] * (old.workload_version != new.workload_version)
     return changes(old.conditions, new.conditions) + workload
 

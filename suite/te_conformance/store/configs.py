@@ -65,7 +65,7 @@ _Any = Annotated[int, Field(ge=0, le=2**22)]
 
 
 class Config(pydantic.BaseModel):
-    """A key that its family does not read has the value that changes nothing."""
+    """A Hugging Face config. Keys that the model's family lacks have neutral defaults."""
 
     model_type: str
     hidden_size: Width
@@ -106,7 +106,7 @@ class Config(pydantic.BaseModel):
 
 @dataclass(frozen=True)
 class Job:
-    """What a config does not say."""
+    """The settings of a job that a config does not hold."""
 
     tp: int = 1
     ep: int = 1

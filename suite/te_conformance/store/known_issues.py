@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from te_conformance.paths import PACKAGE
 from te_conformance.spec import RECIPES
-from te_conformance.spec.patterns import matching, names
+from te_conformance.spec.patterns import matching, names_a_check
 from te_conformance.store import files
 from te_conformance.store.files import BadFile, Strict
 
@@ -70,7 +70,8 @@ class Scope(Strict):
 
     def covers(self, name: str) -> bool:
         """Whether `check` matches this name."""
-        return _glob(self.check or "", name) and not _glob(self.excluding or "", name)
+        is_excluded = names_a_check(self.excluding or "", name)
+        return names_a_check(self.check or "", name) and not is_excluded
 
     def culprits(self, module: str, recipe: str, options: Collection[str]) -> list[str] | None:
         """The options by which a row of the grid matches, or None if it does not."""
@@ -254,7 +255,7 @@ class KnownIssues(Strict):
 
 
 def within(wanted: str | None, version: str | None) -> bool:
-    """No range admits anything. A development build counts as the release that it leads to."""
+    """An absent range includes every version. A development build counts as its release."""
     return not wanted or bool(version and Version(version).base_version in SpecifierSet(wanted))
 
 
@@ -263,11 +264,6 @@ def neighbours(version: str) -> list[str]:
     parsed = Version(version)
     between = parsed.is_prerelease and parsed.minor and not parsed.micro
     return [version, *[f"{parsed.major}.{parsed.minor - 1}"] * bool(between)]
-
-
-def _glob(pattern: str, name: str) -> bool:
-    """A pattern without brackets matches all parameters."""
-    return names(pattern, name) or names(pattern, name.partition("[")[0])
 
 
 def load(path: Path) -> list[Issue]:
@@ -281,7 +277,7 @@ def load(path: Path) -> list[Issue]:
 
 @cache
 def shipped() -> tuple[Issue, ...]:
-    """Each has the script that is named after it."""
+    """The issues that come with the package, each with the script that is named after it."""
     return tuple(
         issue.model_copy(update={"script": SHIPPED / "scripts" / f"{issue.id}.py"})
         for path in sorted(SHIPPED.glob("*.toml"))

@@ -92,7 +92,7 @@ class ModelLayer(Strict):
 
     @property
     def flops(self) -> float:
-        """Of its GEMMs in a step, forward and backward."""
+        """The FLOPs of its GEMMs in a step, forward and backward."""
         return 6 * self.calls * self.tokens * self.sized().weights / self.experts
 
     @property
@@ -121,7 +121,7 @@ class ModelLayer(Strict):
         return words + dtypes.get(self.dtype, [])
 
     def rows(self, switches: Iterable[str] = ()) -> list[Row]:
-        """Rows of the grid that have all its options between them: one, unless some conflict."""
+        """The rows of the grid that cover its options: one row, unless some options conflict."""
         bare = Row(self.module, self.recipe or "bf16")
         words = [w for w in (*self.words, *switches) if w in OPTIONS and bare.admits(OPTIONS[w])]
         rows = [bare]

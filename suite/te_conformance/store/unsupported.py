@@ -72,7 +72,7 @@ class Unsupported:
         return any(name in entry.lacks for entry in self.entries)
 
     def refusals(self, where: Row | str) -> list[Entry]:
-        """Those for a row of the grid, or for a check by its name."""
+        """The entries for a row of the grid, or for a check by its name."""
         return [
             entry
             for entry in self.entries
@@ -89,5 +89,5 @@ def load(path: Path) -> list[Entry]:
 
 
 def _may_be_like(te: str) -> list[str]:
-    """One that is too new is like the newest."""
+    """A release that is newer than we know is treated as the newest known one."""
     return neighbours(te) + [dotted(NEWEST)] * (Version(te).release[:2] > NEWEST)

@@ -91,7 +91,7 @@ class Comparison:
         return upgrades.is_newer(result.key, result.entry.workload_version, self.entries)
 
     def _gone(self, targets: Collection[str]) -> list[str]:
-        """A model's timings come and go with `--model`."""
+        """The timings that no longer exist. Those of a `--model` are not counted."""
         existing = {str(entry.workload) for entry in CATALOGUE}
         parts = {key: key.partition("/") for key in self.entries if f"/{TIMED}" not in key}
         return [k for k, (on, _, name) in parts.items() if on in targets and name not in existing]

@@ -95,7 +95,7 @@ def _trials(
 
 
 def _lone_levels(logs: Logs, limit: Logs, threshold: float) -> Logs:
-    """One night is a level if it is the first, or a speed-up that the next did not wholly undo."""
+    """Single nights that may serve as a reference: the first, and speed-ups that partly lasted."""
     before, night, after = logs[..., :-2], logs[..., 1:-1], logs[..., 2:]
     real = (before - night > limit[..., None]) & (before - after > threshold)
     return np.concatenate([logs[..., :1], np.where(real, night, np.inf)], axis=-1)
@@ -109,7 +109,7 @@ def _shown_noise(logs: Logs) -> Logs:
 
 
 def _locate(logs: Logs, best: int, before: float, after: float) -> Shift:
-    """A step began where the fewest runs lie on the wrong side of half its height."""
+    """The change point is the split that misclassifies the fewest runs."""
     sides = np.where(logs[best:-1] > (before + after) / 2, 1, -1).cumsum()
     since = best + len(sides) - int(sides[::-1].argmin())
     jump = np.median(logs[since : since + 3]) - np.median(logs[max(best, since - 3) : since])

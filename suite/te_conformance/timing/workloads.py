@@ -307,7 +307,7 @@ def _drawer(target: Target, precision: Precision, seed: int) -> Callable[..., Te
 
 
 def _parts(spec: ModuleSpec) -> list[ModuleSpec | None]:
-    """None is the activation."""
+    """The unfused parts of a module. None stands for the activation."""
     if isinstance(spec, LayerNormLinear):
         return [Norm(spec.width), Linear(spec.width, spec.out)]
     assert isinstance(spec, LayerNormMLP)

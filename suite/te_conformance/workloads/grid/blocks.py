@@ -80,7 +80,7 @@ class Block(nn.Module):
         return y.masked_fill((padding if self._batch_first else padding.T)[..., None], 0)
 
     def arguments(self, x: Tensor, idle_group: int = 0) -> dict[str, Any]:
-        """Of the module's `forward`."""
+        """The arguments of the module's `forward`."""
         tokens = x.shape[:-1].numel()
         live: dict[str, Callable[[], Tensor]] = {
             "encoder_output": lambda: x.flip(-1),

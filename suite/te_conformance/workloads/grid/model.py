@@ -14,7 +14,7 @@ from te_conformance.workloads.grid.blocks import Block
 from te_conformance.workloads.grid.use import Make, Use
 
 GAINS = [1.0, 1.5, 0.75]
-"""Of the matrices, in each step."""
+"""The factor on the weight matrices in each step."""
 
 
 class Model:

@@ -1,7 +1,7 @@
 """Runs a row of the grid, and says what of it fails.
 
 A failure is shrunk to the fewest options. A row that is listed as unsupported, or that meets a
-known issue, is run again without the options at fault, so that these hide nothing else.
+known issue, is run again without the options to blame, so that these hide nothing else.
 """
 
 import traceback
@@ -70,7 +70,7 @@ class Search:
         return findings
 
     def _explain(self, row: Row, findings: Findings) -> Iterator[list[str]]:
-        """Yields the options at fault, for each reason why the row did not pass."""
+        """Yields the options that are to blame, for each reason why the row did not pass."""
         met = self._fatal(row) or self._known(row)
         for issue, names in met:
             findings.known.append(issue)
@@ -116,7 +116,7 @@ class Search:
         return row
 
     def _matches(self, row: Row) -> list[tuple[Issue, Match, list[str]]]:
-        """With the options by which the row matches."""
+        """The known issues that match the row, each with the options by which it does."""
         if row not in self.matches:
             names = [option.name for option in row.chosen]
             self.matches[row] = [

@@ -88,7 +88,7 @@ class Use:
         return outputs
 
     def arguments(self, first: bool) -> dict[str, bool]:
-        """Further ones of each block's call, in the `first` microbatch or a later one."""
+        """Further arguments of each block's call, in the `first` microbatch or a later one."""
         return {}
 
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:

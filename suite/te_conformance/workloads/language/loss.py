@@ -45,7 +45,7 @@ class Loss:
 
     @property
     def arguments(self) -> list[str]:
-        """Those that not every release has."""
+        """The arguments of this case that some releases lack."""
         return ["ignore_idx"] * bool(self.ignored) + list(dict(self.options))
 
     def __str__(self) -> str:

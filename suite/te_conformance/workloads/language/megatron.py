@@ -199,7 +199,7 @@ class MegatronTrainer(Trainer):
         return torch.stack(losses).mean()
 
     def update(self) -> None:
-        """From the `main_grad`s to the model's new weights."""
+        """Turns the `main_grad`s into the model's new weights."""
         gradients = []
         for shard in self.masters.shards:
             shard.master.grad = shard.of(shard.parameter.main_grad).float()  # type: ignore[attr-defined]

@@ -61,7 +61,7 @@ class Job:
         )
 
     def moments(self) -> Tensors:
-        """With the master weights."""
+        """The optimizer's moments and master weights."""
         states = self.optimizer.state_dict()["state"]
         return {
             f"{kind}({name})": tensor

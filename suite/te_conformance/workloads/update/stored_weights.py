@@ -39,7 +39,7 @@ class StoredWeights:
         return torch.randn(*shape, generator=self.generator) * patches[: shape[0], : shape[1]]
 
     def scales(self) -> list[float | None]:
-        """Those with which delayed scaling will cast next."""
+        """The scales with which delayed scaling will cast next."""
         states = (self.target.scaling_state(module).get("weight") for module in self.modules)
         return [float(state.scale) if state else None for state in states]
 

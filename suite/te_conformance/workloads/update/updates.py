@@ -187,7 +187,7 @@ class Updates:
         return states
 
     def _dtype(self, name: str, parameter: Tensor) -> torch.dtype:
-        """In which a part of the state must be kept."""
+        """The dtype in which a part of the state must be kept."""
         options = self.setup.options
         mastered = options.get("master_weights") and parameter.dtype != torch.float32
         if name == "weight" and mastered:

@@ -80,7 +80,7 @@ class Functions:
         """By their nodes in autograd's graph, until the next backward pass."""
 
     def note(self, name: str, words: set[str], recipe: str | None = None) -> Use:
-        """Calls with other words are other uses."""
+        """Calls that differ in their words are logged as separate uses."""
         use = Use(name, [recipe] if recipe else [])
         use = self.seen.setdefault((name, recipe, frozenset(words)), use)
         self.uses.add(use, words)

@@ -91,7 +91,7 @@ class Layers:
         return self.open_recipe() if self.state.is_fp8_enabled() else (None, {})
 
     def open_recipe(self) -> tuple[str | None, Options]:
-        """That of the enclosing autocast, also if it only calibrates."""
+        """The recipe of the enclosing autocast, also if that only calibrates."""
         recipe = self.state.get_fp8_recipe()
         names = [kind.__name__ for kind in type(recipe).__mro__]
         given = {f.name: (getattr(recipe, f.name), f.default) for f in dataclasses.fields(recipe)}
@@ -101,7 +101,7 @@ class Layers:
         return next((_RECIPES[n] for n in names if n in _RECIPES), names[0]), _unusual(given)
 
     def uses(self, module: Any, x: Any, recomputed: bool, arguments: Options) -> Options:
-        """By the grid's names."""
+        """The call's uses, under the names that the grid gives them."""
         if recomputed:  # Its first pass has shown the rest.
             return {} if self.checkpoints else {"torch_checkpoint": True}
         if not torch.is_tensor(x):  # A RoPE table is made from a length.

@@ -32,7 +32,7 @@ def is_quantized(tensor: Any) -> bool:
 
 @dataclass
 class Use:
-    """Of one module, one function, or the whole job."""
+    """What is known about one module, one function, or the whole job."""
 
     of: str = ""
     """Empty until it is called."""

@@ -64,7 +64,7 @@ class AnotherRecipe(Use):
 
 
 class Evaluation(Use):
-    """On the batch that comes next, so that the amax that it leaves changes nothing."""
+    """Evaluates the batch that comes next, so that the amax that it leaves changes nothing."""
 
     pattern = "no_grad*|inference_mode"
 
