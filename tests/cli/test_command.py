@@ -69,7 +69,7 @@ def test_installing_adds_no_pytest_plugin():
 
 
 def test_only_the_te_target_imports_te():
-    imports = re.compile(r"""(import |from |import_module\(f?")transformer_engine""")
+    imports = re.compile(r"""(^ *import |^ *from |import_module\(f?")transformer_engine""", re.M)
     sources = (ROOT / "suite").rglob("*.py")
     folders = {path.parent.name for path in sources if imports.search(path.read_text())}
     assert folders == {"te", "scripts"}  # Those of the known issues stand alone.
