@@ -1,4 +1,4 @@
-"""Counts every matrix multiplication of a forward pass, so that none goes unmentioned."""
+"""Counts the FLOPs of every GEMM in a forward pass, including those outside known layers."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence

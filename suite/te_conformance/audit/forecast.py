@@ -34,7 +34,7 @@ class Forecast(NamedTuple):
 
     @property
     def spread(self) -> float:
-        """The systematic error drifts in both the old batches and the new."""
+        """Includes the systematic error's variation in both the measured and the new batches."""
         return math.hypot(self.noise, DRIFT * self.error * math.sqrt(2 / self.batches))
 
     @property

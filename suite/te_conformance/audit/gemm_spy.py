@@ -12,7 +12,7 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class GemmSpy(TorchFunctionMode):
-    """A function mode: a dispatch mode would see more, but changes which kernels torch picks."""
+    """A TorchFunctionMode, because a TorchDispatchMode changes which kernels torch picks."""
 
     saw_fp8 = saw_cast = False
 

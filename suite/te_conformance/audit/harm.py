@@ -99,7 +99,7 @@ def _of_both_passes(
 
 
 def _by_row(values: Tensor, direction: Tensor) -> Tensor:
-    """Dot products. It overwrites `values`, which for the head are as large as the logits."""
+    """Row-wise dot products. It overwrites `values`, which may be as large as the logits."""
     return values.mul_(direction).sum(-1).double().flatten()
 
 

@@ -1,4 +1,4 @@
-"""Which precisions are open to a layer, before any budget."""
+"""The precisions that a layer can use, whatever the error budget."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ def of(
 
 
 def _loses_gradient(records: Sequence[Record]) -> str | None:
-    """No budget shows this: one layer's gradient may be lost in the norm of all."""
+    """Checked for each layer, because the norm of all gradients can hide the loss of one."""
     return _backward(records, "outliers") or _backward(records, "not finite")
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from te_conformance import export
-from te_conformance.audit import harm, layers, libraries, options, rules, search
+from te_conformance.audit import fp8_state, harm, layers, libraries, options, rules, search
 from te_conformance.audit.applying import Applied
 from te_conformance.audit.errors import AuditError
 from te_conformance.audit.forecast import Forecast, forecast
@@ -67,8 +67,9 @@ def make_plan(
     progress: Progress = lambda _: None,
 ) -> Plan:
     """The plan keeps to what each of `trainers` can express."""
-    planner = Planner(Trials(model, batches, loss, budget), target, scaling, trainers, progress)
-    return planner.survey(budget.limit).plan
+    with fp8_state.preserved(model):
+        planner = Planner(Trials(model, batches, loss, budget), target, scaling, trainers, progress)
+        return planner.survey(budget.limit).plan
 
 
 def uniform_plan(model: nn.Module, precision: str, budget: Budget = DEFAULT_BUDGET) -> Plan:

@@ -84,7 +84,7 @@ class Probe:
         return (asked or _USUAL) if self._spy.saw_fp8 or emulated else None
 
     def _casting(self, ran: Recipe | None) -> _Casting:
-        """A layer that the guard has raised is read as it will run when it returns."""
+        """A layer that the guard has taken out of FP8 is measured under its planned recipe."""
         planned = PRECISIONS[switch.planned].recipe if (switch := self._switch) else None
         recipe = self._assumed or ran or planned or _USUAL
         delayed = ran is not None and ran.scaling == recipe.scaling == "delayed"

@@ -48,7 +48,7 @@ def best(
     widest: Precisions,
     fitting: Sequence[Precisions],
 ) -> Precisions:
-    """Searches from `widest`, and again from the best of `fitting` unless that is beaten."""
+    """Searches from `widest`, and also from the best of `fitting` if that one is faster."""
     found = cheapest(harm, flops, spends, widest)
     rival = max(fitting, key=lambda precisions: in_fp8(precisions, flops), default=found)
     if in_fp8(found, flops) >= in_fp8(rival, flops) and _cost(found, flops) <= _cost(rival, flops):
@@ -123,7 +123,7 @@ def _within(
 def _steps(
     layer: str, harm: Mapping[PrecisionName, float], flops: int, now: PrecisionName
 ) -> Iterator[Step]:
-    """Steps down, always with the least harm per time saved, so prices only rise."""
+    """The reductions in precision, ordered by the error that each adds for the time it saves."""
     while offers := [
         Step(added / (flops * (COST[now] - COST[lower])), layer, now, lower, added)
         for lower in harm

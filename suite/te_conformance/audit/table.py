@@ -86,7 +86,7 @@ def _merged(flops: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
 
 
 def _seen(record: Record) -> list[str]:
-    """The worst over all operands and steps."""
+    """The worst reading over all operands and steps."""
     readings = [reading for history in record.readings.values() for reading in history]
     if not readings:
         return ["never called", "", "", "", ""]

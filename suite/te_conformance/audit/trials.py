@@ -58,7 +58,7 @@ class Trials:
 
     @cached_property
     def census(self) -> census.Census:
-        """Of the first batch."""
+        """The GEMM FLOPs of the first batch."""
         with self._as_found(0), torch.no_grad(), census.counting(self.model) as counted:
             self.loss(self.model, self.batches[0])
         return counted

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from te_conformance.audit import applying, layers
+from te_conformance.audit import applying, fp8_state, layers
 from te_conformance.audit.planning import Candidate, Survey
 from te_conformance.audit.trials import Loss, Trials
 from te_conformance.audit.watching import Watch
@@ -67,7 +67,8 @@ def verify(
 ) -> Verification:
     """Measures with the plan applied. `as_is` applies nothing and tests the model's own setup."""
     applying.check(layers.find(model), plan.precisions)
-    return verify_on(Trials(model, batches, loss, plan.budget), plan, target, as_is)
+    with fp8_state.preserved(model):
+        return verify_on(Trials(model, batches, loss, plan.budget), plan, target, as_is)
 
 
 def verify_on(trials: Trials, plan: Plan, target: str | None, as_is: bool = False) -> Verification:

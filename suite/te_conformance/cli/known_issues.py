@@ -127,7 +127,7 @@ def _job(options: argparse.Namespace, issues: list[Issue]) -> Reply:
         f"{states['may hit']} may hit it, and {others} do not."
     )
     if failing := [f"--accept-issue={a.issue.id}" for a in found if a.fails(options.accept_issue)]:
-        lines.append(f"To go on all the same, add {' '.join(failing)}.")
+        lines.append(f"To accept the risk, add {' '.join(failing)}.")
     notices = [f"{options.model} names no TE, so this is for {te}; --te gives one"] * (not given)
     notices += [f"some may hit only because {job.gap}"] if job.gap else []
     facts = {"te": te, "to": to, "model": job.model.name, "do_not_hit": others}

@@ -82,4 +82,6 @@ def _refuse_to_replace_another_file(out: Path) -> None:
         try:
             files.read(out, Model)
         except BadFile as error:
-            raise BadFile(out, "it exists and is not a model file, so it stays") from error
+            raise BadFile(
+                out, "it exists and is not a model file, so it was not replaced"
+            ) from error

@@ -1,4 +1,4 @@
-"""The one error of an export."""
+"""The exception that an export raises."""
 
 
 class Inexpressible(Exception):

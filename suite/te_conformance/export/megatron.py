@@ -134,7 +134,7 @@ def _conflict(blocks: Blocks, numbers: range) -> str | None:
 
 
 def _config(precision: PrecisionName) -> dict[str, object]:
-    """It holds whether or not the run has an FP8 autocast of its own."""
+    """A module's config, which applies whether or not the run has an FP8 autocast of its own."""
     training: dict[str, object] = {}
     if recipe := DESCRIBED[precision].recipe:
         training = {

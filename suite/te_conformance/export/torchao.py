@@ -43,6 +43,6 @@ def why_not(layer: str, precision: PrecisionName, kinds: Mapping[str, Kind | Non
 
 
 def text(plan: Plan, stages: int | None) -> str:
-    """Its names are those of the whole model, and `convert` fails on any other."""
+    """The filter uses the layers' full names, so `convert` must be given the whole model."""
     names = (f"    {name!a},\n" for name, p in plan.precisions.items() if is_fp8(p))
     return _MODULE.format(names="".join(names))

@@ -13,7 +13,7 @@ _AXES = ("call", "token", "head", "key")
 
 
 def judge_dropped(dropped: Tensor, visible: Tensor, rate: float) -> list[Measure]:
-    """Both are [call, token, head, key]. Only a visible weight can be seen to drop."""
+    """Both tensors are [call, token, head, key]. Masked weights are left out of the counts."""
     measures = [_share("all weights", dropped[visible], rate)]
     for axis, name in enumerate(_AXES):
         size = dropped.shape[axis]

@@ -21,7 +21,7 @@ def router_noise(dtype: torch.dtype) -> float:
 def judge_choice(
     got: Tensor, wanted: Tensor, lead: Tensor, topk: int, dtype: torch.dtype
 ) -> list[Measure]:
-    """`lead` is by how much each token's choice wins. Rounding may decide a narrow one."""
+    """`lead` is the margin of each token's top-k choice. Near-ties may go either way."""
     clear, counts = lead > router_noise(dtype), got.sum(-1)
     return [
         equal("experts of a token", counts, torch.full_like(counts, topk), "also in a tie"),
@@ -32,7 +32,7 @@ def judge_choice(
 def judge_scores(
     name: str, got: Tensor, exact: Tensor, size: Tensor, dtype: torch.dtype
 ) -> Measure:
-    """`size` bounds the terms of each token."""
+    """`size` is an upper bound on the magnitude of each token's terms."""
     why = f"up to {ROUTER_ROUNDINGS} roundings to the type of the logits, of a token's largest term"
     return within(name, got, exact, router_noise(dtype) * size, why)
 
@@ -45,7 +45,7 @@ def judge_auxiliary(name: str, got: Tensor, exact: Tensor) -> Measure:
 def judge_merged(
     name: str, got: Tensor, exact: Tensor, size: Tensor, dtype: torch.dtype, roundings: int
 ) -> Measure:
-    """`size` is the sum of the terms' magnitudes, of which `roundings` to `dtype` may be lost."""
+    """Allows `roundings` roundings to `dtype` of `size`, the sum of the terms' magnitudes."""
     room = rounding(got.dtype) * exact.abs() + (roundings * rounding(dtype) + FP32_NOISE) * size
     subnormal = (roundings + 1) * rounding(dtype) * torch.finfo(dtype).tiny * (size > 0)
     why = f"a sum in FP32, with {roundings} roundings on the way and one at the end"

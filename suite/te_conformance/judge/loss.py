@@ -14,7 +14,7 @@ UNDERFLOW = 2.0**-120
 
 
 def judge_loss(got: Tensor, exact: Tensor, logits: Tensor, smoothing: float) -> Measure:
-    """Smoothing subtracts the mean logit from the largest, so it errs with their size."""
+    """Label smoothing subtracts the mean logit, so the tolerance grows with the logits."""
     largest = logits.double().nan_to_num(0, 0, 0).abs().max()
     size = exact.abs() + math.log(logits.shape[-1]) + smoothing * largest
     why = "the loss is computed in FP32, from terms of this size"
@@ -24,7 +24,7 @@ def judge_loss(got: Tensor, exact: Tensor, logits: Tensor, smoothing: float) -> 
 def judge_gradient(
     got: Tensor, exact: Tensor, logits: Tensor, wanted: Tensor, weights: Tensor, rounded_once: bool
 ) -> Measure:
-    """The gradient is `weights * (softmax - wanted)`, and errs with the size of both terms."""
+    """The gradient is `weights * (softmax - wanted)`. The tolerance grows with both terms."""
     predicted = logits.double().softmax(-1)
     # exp() turns the rounding of its argument, and of that times log2(e), into a relative error.
     of_exp = -4 * rounding(torch.float32) * predicted.xlogy(predicted)

@@ -34,7 +34,7 @@ def judge_result(
     recorded: Mapping[str, Tensor],
     exact: Tensor,
 ) -> list[Measure]:
-    """An output or a gradient. Each stack takes the place of the ideal result for the other."""
+    """Compares an output or a gradient. Each stack's result is the reference for the other's."""
     if got[name].shape != recorded[name].shape or not exact.any():
         return [equal(name, got[name], recorded[name], "shapes and zeros are not rounded")]
     new, old = (
@@ -52,7 +52,7 @@ def judge_result(
 
 
 def judge_scaling(name: str, got: Tensor, recorded: Tensor) -> Measure:
-    """A delayed scale, or the newest amax."""
+    """Compares a delayed scale, or the newest amax."""
     ratio = 1.0 if got == recorded else (got / recorded).item()
     why = "rounding moves an operand's largest value by far less"
     subject = f"{name} over the recorded one"
@@ -60,7 +60,7 @@ def judge_scaling(name: str, got: Tensor, recorded: Tensor) -> Measure:
 
 
 def judge_update(name: str, got: Tensor, recorded: Tensor, steps: int) -> Measure:
-    """A parameter or the optimizer's state, after `steps` with the recorded gradients."""
+    """Compares a parameter or optimizer state after `steps` steps with the recorded gradients."""
     info, values = torch.finfo(recorded.dtype), recorded.double()
     room = 2 * steps * ROUNDINGS_IN_A_STEP * FP32_ROUNDING * values.abs().max()
     room = room + info.eps * values.abs().clamp(min=info.smallest_normal)
@@ -71,7 +71,7 @@ def judge_update(name: str, got: Tensor, recorded: Tensor, steps: int) -> Measur
 def _judge_size(
     spec: ModuleSpec, precision: Precision, name: str, got: Tensor, recorded: Tensor
 ) -> Measure:
-    """Allows only for the noise that the two really differ by, and not for all of FP8's."""
+    """The tolerance comes from the measured difference between the two, not from FP8's error."""
     one_rounding = rounding(got.dtype)
     got, recorded = (t.double().reshape(-1, t.shape[-1]) for t in (got, recorded))
     gain = (got.norm() / recorded.norm()).item()

@@ -1,4 +1,4 @@
-"""Element by element, where the roundings between input and result can be counted."""
+"""Element-wise tolerances, for results with a known number of roundings."""
 
 import math
 
@@ -11,7 +11,7 @@ from te_conformance.judge.measure import Measure
 
 
 def rounding(dtype: torch.dtype) -> float:
-    """The largest relative error of one."""
+    """The largest relative error of one rounding."""
     return torch.finfo(dtype).eps / 2
 
 

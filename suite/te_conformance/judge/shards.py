@@ -37,7 +37,7 @@ def fp8_error(exact: Mapping[str, Tensor], ideal: Mapping[str, Tensor]) -> float
 
 
 def with_first_miss_named(in_order_of_computation: Iterable[Measure]) -> list[Measure]:
-    """What follows the first miss may be only its consequence."""
+    """Names the first failed measure, because later failures may follow from it."""
     measures = list(in_order_of_computation)
     for index, measure in enumerate(measures):
         if not measure.passed:

@@ -78,5 +78,5 @@ def judge_quantized(
 
 
 def _ties(x: Tensor, format: Fp8Format) -> Tensor:
-    """Where the order of FP32 operations, which differs between releases, decides the rounding."""
+    """Near-ties, whose rounding depends on an order of FP32 operations that differs by release."""
     return format.round(x * (1 - FP32_ROUNDINGS)) != format.round(x * (1 + FP32_ROUNDINGS))

@@ -84,7 +84,7 @@ class Job:
         """Why more issues are undecided than a capture would leave."""
         if self.model.observed:
             return None if self.model.observed.whole else "its capture could not see every call"
-        return "its file tells only of modules; `te-conformance capture` notes the whole step"
+        return "its file lists only modules; `te-conformance capture` records the whole step"
 
     def exposure(self, issue: Issue, stack: Stack) -> Exposure | None:
         """Whether the issue hits this job, given a TE that has the bug. None if it cannot."""
@@ -104,7 +104,7 @@ class Job:
         """For each use that could trigger the bug, the conditions that are still undecided."""
         conditions = issue.job or [c for match in issue.match for c in _as_conditions(match)]
         if not issue.job and any(not match.in_grid for match in issue.match):
-            yield ["it does what the checks do that the entry names"]
+            yield ["it uses TE in the same way as the checks that the entry names"]
         for condition in (c for c in conditions if within(c.te, stack.te)):
             ranges = _open_ranges(stack, capability=condition.capability, cublas=condition.cublas)
             for use in (use for use in self.uses if use.is_a(condition.uses[0])):

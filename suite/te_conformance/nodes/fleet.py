@@ -76,7 +76,7 @@ def _walk(root: Path) -> tuple[list[Path], dict[str, int], list[Finding]]:
             folders.append(folder)
             continue
         for link in (folder / name for name in names if not os.path.exists(folder / name)):
-            cannot_read(link, "it leads nowhere, or cannot be read")
+            cannot_read(link, "it is a broken link, or cannot be read")
         if NODE_FILE in names:
             with suppress(BadFile):  # The other evidence remains.
                 node, noted = hosts.short(folder.name), files.read(folder / NODE_FILE, Node).gpus

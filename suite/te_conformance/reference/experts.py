@@ -19,7 +19,7 @@ _WIDEST_BLOCK = 128
 
 
 def choose(router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The routing map, and by how much each token's choice wins, as a share of its best score."""
+    """The routing map, and the margin of each token's top-k choice relative to its best score."""
     scores = logits if router.ranks_logits else _SCORES[router.function](logits)
     scores = scores if bias is None else scores + bias
     if not router.groups:
@@ -52,7 +52,7 @@ def shares(router: Router, logits: Tensor) -> Tensor:
 
 
 def auxiliary_loss(router: Router, shares: Tensor, counts: Tensor, tokens: int) -> Tensor:
-    """That of the Switch Transformer: 1 when the experts are evenly loaded."""
+    """The Switch Transformer's load-balancing loss, which is 1 when experts are evenly loaded."""
     return router.experts * (counts / (tokens * router.topk)) @ (shares.sum(0) / tokens)
 
 
@@ -61,7 +61,7 @@ def padded(rows: Tensor, multiple: int) -> Tensor:
 
 
 def permute(x: Tensor, routed: Tensor, multiple: int = 1) -> Tensor:
-    """Each expert's tokens in their order, filled up with zeros to a multiple."""
+    """Groups the tokens by expert, in order, and zero-pads each group to a multiple."""
     return torch.cat([padded(x[taken], multiple) for taken in routed.T])
 
 
@@ -77,7 +77,7 @@ def unpermute(rows: Tensor, routed: Tensor, multiple: int = 1) -> Tensor:
 
 
 def mixture(formulas: Formulas, x: Tensor, probs: Tensor, routed: Tensor) -> Tensor:
-    """The weighted sum over linear experts, with no token moved out of its place."""
+    """The weighted sum over linear experts, computed without permuting the tokens."""
     store, terms = formulas.arithmetic.store, []
     for expert, taken in enumerate(routed.T):
         # An expert's operands are cast apart from the others', and in blocks of its own tokens.

@@ -129,7 +129,7 @@ class LayerFormula:
     def attention(
         self, name: str, x: Tensor, memory: Tensor | None, prefix: str
     ) -> tuple[Tensor, Tensor]:
-        """`prefix` is that of the arguments that describe its mask."""
+        """`prefix` starts the names of the arguments that describe the attention mask."""
         linear = self.formulas.linear
         bare, normed = (
             ("qkv.", "layernorm_qkv.") if memory is None else ("query_layer.", "layernorm_query.")

@@ -1,11 +1,11 @@
-"""Cross entropy: the distance of a predicted distribution from a wanted one."""
+"""The reference for cross entropy, with label smoothing and ignored tokens."""
 
 import torch
 from torch import Tensor
 
 
 def wanted_distribution(labels: Tensor, vocabulary: int, smoothing: float, ignored: int) -> Tensor:
-    """All zeros for a token that is ignored."""
+    """The target distribution of each token. It is all zeros for an ignored token."""
     right = (labels[..., None] == torch.arange(vocabulary)).double()
     return (right * (1 - smoothing) + smoothing / vocabulary) * (labels != ignored)[..., None]
 

@@ -26,7 +26,7 @@ class Sum(NamedTuple):
 
 
 def adam(state: State, gradient: Tensor, settings: Mapping[str, Any], count: int) -> dict[str, Sum]:
-    """Kingma and Ba's step number `count`. `adam_w_mode` is Loshchilov and Hutter's decay."""
+    """Step number `count` of Adam. `adam_w_mode` decouples the weight decay, as in AdamW."""
     weight, (beta1, beta2) = state["weight"], settings["betas"]
     decay, decoupled = settings["weight_decay"] * weight, settings.get("adam_w_mode", True)
     pull = Sum.of(gradient) if decoupled else Sum.of(gradient, decay)
@@ -62,5 +62,5 @@ def sgd(state: State, gradient: Tensor, settings: Mapping[str, Any], _: int) -> 
 
 
 def with_remainder(rounded: Tensor, remainder: Tensor) -> Tensor:
-    """The FP32 number that lies `remainder` FP32 numbers further from zero than a BF16 one."""
+    """Rebuilds an FP32 master weight from its BF16 value and a `remainder` in FP32 ulps."""
     return (rounded.float().view(torch.int32) + remainder.int()).view(torch.float32)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: each pair of channels is a complex number that is turned."""
+"""Rotary position embeddings: each pair of channels is rotated as a complex number."""
 
 import math
 
@@ -9,7 +9,7 @@ from te_conformance.spec.attention import Rotation, Table
 
 
 def angles(table: Table) -> Tensor:
-    """[position, pair]"""
+    """The rotation angles, as [position, pair]."""
     pairs = int(table.dim * table.rotary_percent) // 2
     rates = torch.logspace(0, -1, pairs + 1, table.rotary_base, dtype=torch.float64)[:-1]
     positions = torch.arange(table.offset, table.offset + table.length, dtype=torch.float64)

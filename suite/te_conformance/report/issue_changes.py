@@ -57,7 +57,7 @@ def findings(nights: Sequence[Night], accepted: Accepted) -> Iterator[Finding]:
             )
         elif other[-1] >= accepted.start(name):
             fixed = bool(outcomes["passed"]) if unseen is None else not unseen
-            word = "fixed" if fixed else "not known to be fixed, but out of sight"
+            word = "fixed" if fixed else "no longer seen, but not known to be fixed"
             yield Finding(
                 kind="fault lost" if fixed else "notice",
                 text=f"{summary}: {word} in {since}; its checks now: {counts}",

@@ -19,7 +19,7 @@ MOST_BYTES = 2**28
 _JUDGEMENTS = {
     "elements": [
         "wrong = ((error.abs() > scale) | error.isnan()).nonzero().flatten()",
-        'print(f"{len(wrong)} of {len(got)} elements are further off than they may be")',
+        'print(f"{len(wrong)} of {len(got)} elements are outside their tolerance")',
         "is_wrong, shown = len(wrong) > 0, wrong[:6]",
     ],
     "distance": ["distance = (error * scale).norm().item()"],
@@ -145,7 +145,7 @@ def _within(statistic: str, measure: Measure) -> list[str]:
         return []
     low = f"{measure.low!r} <= " * math.isfinite(measure.low)
     return [
-        f'print(f"the {statistic} is {{{statistic}:.5g}}, and may be {measure.allowed}")',
+        f'print(f"the {statistic} is {{{statistic}:.5g}}; allowed: {measure.allowed}")',
         f"is_wrong = not {low}{statistic} <= {measure.high!r}",
         "shown = error.abs().argsort(descending=True)[:6]",
     ]

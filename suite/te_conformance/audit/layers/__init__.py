@@ -50,7 +50,7 @@ def _layer(name: str, module: nn.Module, parent: nn.Module) -> Layer | None:
 
 
 def _routes(module: nn.Module, parent: nn.Module) -> bool:
-    """Whether it has a matrix with one row for each of the experts beside it."""
+    """Whether a module is a router: it has a matrix with one row for each sibling expert."""
     weight = module._parameters.get("weight")
     if weight is None or isinstance(module, nn.Embedding):
         return False

@@ -91,12 +91,12 @@ class Layer:
         return inputs | used, partial(by_group, list(weights), call.groups, "gradient")
 
     def flops(self, call: Call) -> int:
-        """Of the forward GEMMs."""
+        """The FLOPs of the forward GEMMs."""
         weights = sum(weight.numel() for weight in self.weights().values())
         return 2 * sum(call.groups) * weights // len(call.groups)
 
     def exposed(self) -> AbstractContextManager[object]:
-        """Inside, the model calls the module, so that hooks and a replaced `forward` run."""
+        """Makes the model call the module itself, so that hooks and a replaced `forward` run."""
         return nullcontext()
 
     def why_not(self, precision: PrecisionName) -> str | None:
