@@ -6,12 +6,11 @@ import sys
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
-from transformer_engine.pytorch.fp8 import check_mxfp8_support
+from transformer_engine.pytorch.fp8 import get_default_fp8_recipe
 
 workaround = "--workaround" in sys.argv
-wanted = (
-    recipe.DelayedScaling() if check_mxfp8_support()[0] else recipe.Float8CurrentScaling()
-)  # Not the default.
+is_delayed_by_default = get_default_fp8_recipe().delayed()
+wanted = recipe.Float8CurrentScaling() if is_delayed_by_default else recipe.DelayedScaling()
 with te.fp8_model_init(recipe=wanted):
     layer = te.ops.BasicLinear(32, 32, device="cuda" if workaround else "meta")
     made = type(te.ops.BasicLinear(32, 32).weight._quantizer).__name__
