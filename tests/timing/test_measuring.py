@@ -41,11 +41,11 @@ def untimed(function):
     ids=["recompile limit", "dynamic shapes"],
 )
 def test_a_compiled_function_runs_as_in_a_new_process(run, earlier, left):
-    graphs, ran = [], []
+    thread_counts, ran = [], []
 
     def counting(graph, inputs):
         dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
-        graphs.append(torch.get_num_threads())
+        thread_counts.append(torch.get_num_threads())
         return lambda *args: ran.append("any shape" if dynamic else "its shape") or graph(*args)
 
     torch.compiler.reset()
@@ -55,12 +55,12 @@ def test_a_compiled_function_runs_as_in_a_new_process(run, earlier, left):
         compiled(torch.ones(shape))
     assert ran == left
 
-    graphs.clear()
+    thread_counts.clear()
     ran.clear()
     run(compiled)
     assert set(ran) == {"its shape"}
     # The CPU's timer uses one thread, and Dynamo compiles once for each number of threads.
-    assert len(graphs) == len(set(graphs)) > 0
+    assert len(thread_counts) == len(set(thread_counts)) > 0
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
