@@ -14,7 +14,8 @@ from covertable.main import Controller
 from te_conformance.known_issues.stacks import Stack
 from te_conformance.machine.capabilities import SUPPORTED, dotted
 from te_conformance.spec.grid import PRECISIONS, ROWS_FILE, Row, committed
-from te_conformance.spec.options import ATTENDING, EXTRAS, FACTORS, GEMMS, NORMS, OPS, OPTIONS
+from te_conformance.spec.options import ATTENDING, EXTRAS, FACTORS, GEMMS, LIFE, NORMS, OPS, OPTIONS
+from te_conformance.spec.recipes import RECIPES
 from te_conformance.store import known_issues, unsupported
 
 # A pair goes to the first module that takes it: the cheap ones first, but those without FP8 last.
@@ -24,6 +25,20 @@ PHASES = [("delayed", "current"), tuple(PRECISIONS)]
 
 ACTIVATIONS = [option.name for option in EXTRAS if "activation" in option.init]
 SWIGLUS = ["activation:swiglu", "activation:clamped_swiglu"]
+LIFE_NAMES = [option.name for option in LIFE]
+OF_PARAMETERS = [
+    *("built_in_autocast", "load_state_dict:assign", "device:str"),
+    *("Module.requires_grad_", "Module.bfloat16"),
+]
+MAIN_GRAD = "fuse_wgrad_accumulation:as_megatron"
+OF_A_DECODER = ["enc_dec_attn_mask", "enc_dec_bottom_right_diagonal"]
+BACKENDS = ["backend:fused", "backend:flash"]
+OF_ATTENTION = [
+    option.name
+    for factor in ("dtype", "weight layout", "source", "heads", "mask", "scores", "positions")
+    for option in FACTORS[factor]
+    if option.changes == "result" and "MultiheadAttention" in option.modules
+]
 # Options that are not crossed with the others run at `full` in these rows.
 UNCROSSED = [
     *product(GEMMS, PRECISIONS, [("get_cpu_offload_context", "tokens:2048")]),
@@ -31,6 +46,18 @@ UNCROSSED = [
     *product(["ops.Sequential"], ["bf16", "delayed"], zip(ACTIVATIONS)),
     *product(["ops.Sequential"], ["current"], product(ACTIVATIONS, ["cache_quantized_input"])),
     *product(["ops.Sequential"], ["current"], product(SWIGLUS, ["glu_interleave_size:32"])),
+    *product(MODULES, ["delayed"], zip(LIFE_NAMES)),
+    *product(["Linear", "ops.Linear"], ["bf16", "current", "mxfp8"], zip(LIFE_NAMES)),
+    *product(["Linear", "ops.Linear"], RECIPES, product(OF_PARAMETERS, ["quantized_model_init"])),
+    *product(MODULES, ["bf16"], [["Module.requires_grad_"]]),
+    *product(GEMMS, PRECISIONS, [["_order"], ["_order", "is_first_microbatch", MAIN_GRAD]]),
+    *product(GEMMS, ["bf16", "delayed"], [["is_first_microbatch", MAIN_GRAD, "called_twice"]]),
+    *product(["Linear"], ["current"], [["make_graphed_callables", "autocast:per_block"]]),
+    *product(["TransformerLayer"], ["bf16"], product(OF_A_DECODER, ["", "mask_in_forward"])),
+    *product(["MultiheadAttention"], ["bf16"], product(BACKENDS, OF_ATTENTION)),
+    *product(
+        ["TransformerLayer"], ["bf16", "current"], product(BACKENDS, ["", "layer_type:decoder"])
+    ),
 ]
 # The rest of a training step meets each use once, at `full`.
 WITH_EVERY_USE = [
@@ -172,7 +199,7 @@ def additions(levels):
     uncrossed = [Row(module, recipe).only(names) for module, recipe, names in UNCROSSED]
     uncrossed += [row for text in WITH_EVERY_USE for row in with_every_use(Row.parse(text))]
     for row in uncrossed:
-        if row not in levels:
+        if row not in levels and not row.problem():
             yield row, levels.setdefault(row, "full")
     rounds = [(*r, PRECISIONS) for r in product(["quick", "full"], PHASES, MODULES)]
     rounds += [("full", [recipe], "Linear", [recipe]) for recipe in PRECISIONS]

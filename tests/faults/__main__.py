@@ -55,7 +55,7 @@ def catch(faults, pool, thorough):
             level = "full" if set(fault.aimed_at) & ONLY_AT_FULL else "quick"
             names = " or ".join(f"{name}[" for name in fault.aimed_at)  # Not a file of that name.
             selection = ("-m", "fp8 or hardware", "-k", names, f"--level={level}")
-            selection += files_of(fault.aimed_at)
+            selection += (*files_of(fault.aimed_at), *fault.options)
             selection += ("--maxfail=1",) * (len(fault.aimed_at) == 1)
             selection += (f"--model={CONFIG_OF[fault.name]}",) if fault.name in CONFIG_OF else ()
             return run_checks(fault.target, fault.name, *selection, FAULT_THOROUGH="1")

@@ -20,6 +20,8 @@ class Fault:
     plant: Callable[[], None]
     aimed_at: tuple[str, ...]
     """If it names checks, only those run, and each must catch it."""
+    options: tuple[str, ...] = ()
+    """For ci/te-on-cpu, such as a card."""
 
     @property
     def target(self):
@@ -29,12 +31,12 @@ class Fault:
 CATALOGUE: dict[str, Fault] = {}
 
 
-def fault(place, wrapping, *aimed_at):
+def fault(place, wrapping, *aimed_at, options=()):
     """Declares `function(original, *args)`, which replaces `module:attribute` when planted."""
 
     def declare(function):
         name, plant = function.__name__, partial(wrap, wrapping, function)
-        CATALOGUE[name] = Fault(name, place, function.__doc__, plant, aimed_at)
+        CATALOGUE[name] = Fault(name, place, function.__doc__, plant, aimed_at, options)
         return function
 
     return declare

@@ -76,3 +76,11 @@ def output_in_the_dtype_of_the_weights(forward, module, x, m_splits, *args, **op
 def power_of_two_scales_ignored(init, recipe, use_power_2_scales=False, **options):
     """Current scaling ignores `use_power_2_scales`"""
     init(recipe, **options)
+
+
+@te(":LayerNormLinear.reset_parameters")
+def norm_bias_never_written(reset, module, **options):
+    """The bias of LayerNormLinear's norm starts as whatever its memory held"""
+    reset(module, **options)
+    if module.layer_norm_bias is not None:
+        module.layer_norm_bias.data = torch.empty_like(module.layer_norm_bias)

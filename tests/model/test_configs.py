@@ -7,7 +7,8 @@ import pytest
 
 from te_conformance.cli import main
 from te_conformance.store import configs
-from te_conformance.store.configs import FAMILIES, Job
+from te_conformance.store.configs import FAMILIES
+from te_conformance.store.jobs import Job
 
 LLAMA = Path(__file__).with_name("configs") / "llama3-8b.json"
 
@@ -107,8 +108,9 @@ def test_it_names_refused_shapes_and_their_remedies(model):
 @pytest.mark.parametrize(
     ("config", "args", "message"),
     [
-        ({"model_type": "mamba"}, [], "the architecture 'mamba' is not one of llama, "),
-        ({"text_config": {"model_type": "llama4_text"}}, [], "`te-conformance capture` finds"),
+        ({"model_type": "ours"}, [], "the architecture 'ours' is not one of llama, "),
+        ({"text_config": {"model_type": "vit"}}, [], "`te-conformance capture` finds"),
+        ({"model_type": "olmo", "num_hidden_layers": 10**9}, [], "the architecture 'olmo'"),
         ({"model_type": "llama", "hidden_size": 64}, [], "it lacks num_hidden_layers, "),
         ({"vocab": []}, [], "it has neither"),
         (MIXTRAL, ["--tp=16"], "--tp 16 does not divide its 8 key-value heads"),

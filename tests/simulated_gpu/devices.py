@@ -30,6 +30,11 @@ _INDEXING = {"__getitem__", "__setitem__"}
 _NO_HOST_SCALARS = {"_scaled_mm", "cat", "stack"}
 _GEMMS = {"linear", "matmul", "__matmul__", "mm", "bmm", "baddbmm", "scaled_dot_product_attention"}
 
+_READ_BACK = {
+    *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"),
+    *("nonzero", "masked_select", "unique"),
+}
+
 _last_errors = {}
 
 
@@ -48,6 +53,7 @@ class Generator(torch.Generator):
 class Devices(TorchFunctionMode):
     unseen = HOST
     """The device of tensors that no Python call made, such as autograd's gradients."""
+    refuses_waits = False
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         # Dynamo traces this method, on the real CPU tensors.
@@ -68,6 +74,15 @@ def active_in_kernel():
         yield
 
 
+def set_sync_debug_mode(mode):
+    Devices.refuses_waits = mode == "error"
+
+
+def wait(device=None):
+    if Devices.refuses_waits:
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+
 def leave_error(error):
     """CUDA keeps the last error of each thread until a launch from that thread reports it."""
     _last_errors[_thread()] = error
@@ -86,15 +101,19 @@ def _thread():
 def backward_pass(run_backward):
     @wraps(run_backward)
     def run(outputs, *args, **kwargs):
-        with _unseen_on(max(map(_where, _tensors(outputs)), default=HOST)), active():
+        at = max(map(_where, _tensors(outputs)), default=HOST)
+        with _unseen_on(at), torch.cuda.device(at), active():  # Each GPU has a thread.
             _report_last_error()
             return run_backward(outputs, *args, **kwargs)
 
     return run
 
 
-def kernel(function):
-    """Takes tensors that are on the GPU, also inside TE's objects, and leaves its results there."""
+def kernel(function, guarded=False):
+    """Takes tensors that are on the GPU, also inside TE's objects, and leaves its results there.
+
+    That is the current GPU, or if it is `guarded` that of its first tensor.
+    """
 
     @wraps(function)
     def launch(*args, **kwargs):
@@ -103,9 +122,12 @@ def kernel(function):
             # A tensor without dimensions is passed as a number.
             given = [t for t in _buffers([*args, *kwargs.values()]) if t.dim() and t.numel()]
             given = [t for t in given if not _is_pinned(t)]
+            if guarded and given and _where(given[0]) != HOST:
+                gpu = _where(given[0])
             if strays := set(map(_where, given)) - {gpu}:
                 raise _mixed(getattr(function, "__name__", "a kernel"), strays | {gpu})
-            results = function(*args, **kwargs)
+            with torch.cuda.device(gpu):
+                results = function(*args, **kwargs)
             for tensor in _buffers([results, *args]):
                 _where(tensor, gpu)
         return results
@@ -130,6 +152,8 @@ def _call(func, args, kwargs):
         return _moved(name, *args, **kwargs)
 
     at = _common_device(name, tensors)
+    if name == "copy_" and not kwargs.get("non_blocking") and len(set(map(_where, tensors))) > 1:
+        wait()
     if _device.CURRENT_DEVICE and func in _device._device_constructors():
         kwargs["device"] = kwargs.get("device") or _device.CURRENT_DEVICE
     if kwargs.get("device") is not None and (asked := _number(kwargs["device"])) is not None:
@@ -140,6 +164,9 @@ def _call(func, args, kwargs):
     if at != HOST:
         if name in ("tensor", "as_tensor") and not tensors:
             _refuse_in_a_capture()
+            wait()
+        if name in _READ_BACK:
+            wait()
         if func.__name__ != "__get__":
             _report_last_error()
         if name in ("numpy", "__array__"):
@@ -185,16 +212,19 @@ def _moved(name, tensor, *args, copy=False, **kwargs):
     if name == "to":
         if isinstance(kwargs.get("device"), int):
             kwargs["device"] = torch.device("cuda", kwargs["device"])
-        device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+        device, dtype, queued, memory_format = torch._C._nn._parse_to(*args, **kwargs)
         like = next(iter(_tensors(args)), tensor if device is None else None)
         at = _number(device) if like is None else _where(like)
     else:
-        dtype, memory_format, at = None, None, _number(name)
+        dtype, memory_format, queued = None, None, kwargs.get("non_blocking")
+        at = _number(name)
     if at is None:
         return tensor.to(*args, **kwargs)
     if at != _where(tensor):
         _refuse_in_a_capture()
         copy = True
+        if not queued:
+            wait()
     result = tensor.to(dtype or tensor.dtype, copy=copy, memory_format=memory_format)
     _where(result, at)
     return result

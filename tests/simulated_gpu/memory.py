@@ -34,6 +34,25 @@ def reset_peak(device=None):
     Allocation.peak = Allocation.allocated
 
 
+def statistics(device=None):
+    """Nothing is rounded."""
+    levels = {"current": Allocation.allocated, "peak": Allocation.peak}
+    kinds = ("allocated_bytes", "requested_bytes")
+    return {f"{kind}.all.{name}": level for kind in kinds for name, level in levels.items()}
+
+
+def resized(resize):
+    """FSDP2 frees a parameter by emptying its storage."""
+
+    def counted(storage, size):
+        resize(storage, size)
+        if hasattr(storage, "allocation"):
+            move(storage, storage.allocation.device)
+        return storage
+
+    return counted
+
+
 def saved_location(storage):
     device = locate(storage, HOST)
     return None if device == HOST else f"cuda:{device}"

@@ -32,6 +32,9 @@ torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
 ao.import_problem = lambda: "it cannot run on a simulated GPU"
 torch.version.cuda = "13.0"
 torch.jit.script = lambda function: function  # TorchScript would run past the mode.
+torch.range = lambda first, last, **options: torch.arange(
+    first, last + 1, **options
+)  # No mode sees it.
 torch.Generator = devices.Generator
 torch.Tensor._make_wrapper_subclass = partial(_wrapper_on_cpu, torch.Tensor._make_wrapper_subclass)
 torch.autograd._engine_run_backward = devices.backward_pass(torch.autograd._engine_run_backward)
@@ -41,6 +44,7 @@ _group.all_gather_single_coalesced = partialmethod(
     partial(_one_by_one, _group.all_gather_single_coalesced)
 )
 torch.UntypedStorage.clone = memory.cloned(torch.UntypedStorage.clone)
+torch.UntypedStorage.resize_ = memory.resized(torch.UntypedStorage.resize_)
 torch.serialization.register_package(0, memory.saved_location, memory.restored)
 nvml.install(pytest.MonkeyPatch(), CARD)
 os.environ["ACCELERATE_TORCH_DEVICE"] = "cuda"  # It asks torch.accelerator, which sees none.

@@ -1,12 +1,12 @@
 """What `torch.cuda` answers on the simulated card."""
 
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
 
-from simulated_gpu import cards, memory
+from simulated_gpu import cards, devices, memory
 from simulated_gpu.graphs import Graph, Stream
 
 _STREAM = Stream()
@@ -25,6 +25,22 @@ class Event(Stream):
 
 def _nothing(*args, **kwargs):
     return None
+
+
+def _synchronize(device=None):
+    devices.wait()
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        time.sleep(0.01)  # gloo's threads drop their tensors just after they have reported the end.
+
+
+@contextmanager
+def _selected(device):
+    index, outer = getattr(device, "index", device), _current.index
+    _current.index = index if isinstance(index, int) and index >= 0 else outer
+    try:
+        yield
+    finally:
+        _current.index = outer
 
 
 def functions(card):
@@ -46,7 +62,7 @@ def functions(card):
         "device_count": lambda: card.count,
         "current_device": lambda: _current.index,
         "set_device": lambda index: setattr(_current, "index", index),
-        "device": lambda device: nullcontext(),
+        "device": _selected,
         "get_device_properties": properties,
         "get_device_capability": lambda device=None: card.capability,
         "is_bf16_supported": lambda **_: major >= 8,
@@ -57,9 +73,12 @@ def functions(card):
         "manual_seed": torch.default_generator.manual_seed,
         "memory_allocated": lambda device=None: memory.Allocation.allocated,
         "max_memory_allocated": lambda device=None: memory.Allocation.peak,
+        "memory_stats": memory.statistics,
+        "get_allocator_backend": lambda: "native",
         "mem_get_info": lambda device=None: (2**23, card.memory_mib * 2**20),
         "reset_peak_memory_stats": memory.reset_peak,
-        "synchronize": _nothing,
+        "synchronize": _synchronize,
+        "set_sync_debug_mode": devices.set_sync_debug_mode,
         "Event": Event,
         "Stream": Stream,
         "stream": lambda stream: nullcontext(),

@@ -21,7 +21,7 @@ from te_conformance.workloads.hardware import soak
 from te_conformance.workloads.language import gpt, megatron
 
 _TIMED_GPT = replace(gpt.SMALL, layers=1, batch=2)
-_BY_NAME = {"side": 128, "repeats": 10, "routed_tokens": 21}
+_BY_NAME = {"side": 128, "repeats": 10, "tiles": 3, "routed_tokens": 21}
 
 
 def shrink_constants():

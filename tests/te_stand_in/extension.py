@@ -1,7 +1,9 @@
 """Assembles the module that TE imports as its compiled part."""
 
+import ast
 import enum
 import re
+import sys
 from functools import wraps
 from importlib import import_module
 from types import ModuleType
@@ -11,13 +13,17 @@ import torch
 from simulated_gpu import devices
 from simulated_gpu.cards import CARD, CUBLAS
 from te_stand_in import router
+from te_stand_in.architecture import RELEASE
 from te_stand_in.tensors import DTYPE_IDS
 
 NAME = "transformer_engine_torch"
 _PARTS = (
     *("activations", "casts", "dropout", "gemm", "layouts", "multi_tensor", "norms"),
     *("attention", "optimizers", "permutation", "rope", "router", "shards", "softmax"),
-    *("flash", "grouped"),
+    *("flash", "grouped", "kv_cache", "packed_halves"),
+)
+_WITH_A_DEVICE_GUARD = (
+    *("generic_gemm", "te_general_grouped_gemm", "layernorm_fwd", "rmsnorm_fwd", "fused_attn_fwd"),
 )
 
 # TE indexes its scales with these.
@@ -52,6 +58,19 @@ def create(sources):
     return module
 
 
+def lacking(sources):
+    """The functions that TE's Python names, and that would raise if a check reached them."""
+    named = set()
+    for file in (sources / "pytorch").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            match node:
+                case ast.Attribute(value=ast.Name("tex"), attr=name):
+                    named.add(name)
+                case ast.ImportFrom(module=module) if module == NAME:
+                    named.update(alias.name for alias in node.names)
+    return sorted(name for name in named - vars(sys.modules[NAME]).keys() if name[0].islower())
+
+
 def _enums_used_in(sources):
     """Members differ from release to release, so they are read off the release itself."""
     enums = {}
@@ -73,7 +92,8 @@ def _bound(name, kernel):
             error.args = (f"stand_in.cpp:1 in function {name}: {error}",)
             raise
 
-    return devices.kernel(call) if CARD else call
+    guarded = RELEASE >= (2, 10) and name in _WITH_A_DEVICE_GUARD
+    return devices.kernel(call, guarded) if CARD else call
 
 
 def _unwritten(name):

@@ -1,7 +1,9 @@
-"""FlashAttention 2's two functions, and TE's kernels that rearrange their operands.
+"""FlashAttention 2's functions, and TE's kernels that rearrange their operands.
 
 The importer hands this to TE alone, so other packages do not take flash-attn for installed.
 """
+
+from itertools import pairwise
 
 import torch
 
@@ -12,8 +14,8 @@ VERSION = "2.7.3"
 """Every release of TE takes this one, also on Blackwell."""
 
 
-def _softmax(q, k, seed, dropout, scale, causal, window, softcap, slopes):
-    """The weights, dropout's factors and the scores' slope. Masks start at the bottom right."""
+def _scores(q, k, scale, causal, window, softcap, slopes):
+    """The masked scores and their slope. Masks start at the bottom right."""
     scores = torch.einsum("bqghd,bkgd->bghqk", q, k) * scale
     slope = scale
     if softcap:
@@ -25,7 +27,15 @@ def _softmax(q, k, seed, dropout, scale, causal, window, softcap, slopes):
         scores = scores - slopes.view(-1, *q.shape[2:4], 1, 1) * ahead.abs()
     left, right = window[0], 0 if causal else window[1]
     visible = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
-    weights = scores.where(visible, -torch.inf).softmax(-1).nan_to_num()
+    return scores.where(visible, -torch.inf), slope
+
+
+def _softmax(q, k, seed, dropout, *settings, lse=None):
+    """The weights, dropout's factors and the scores' slope."""
+    scores, slope = _scores(q, k, *settings)
+    weights = scores.softmax(-1).nan_to_num()
+    if lse is not None:
+        weights = (scores - lse.reshape(*scores.shape[:-1], 1)).exp()
     if not dropout:
         return weights, 1, slope
     kept = torch.rand(weights.shape, generator=torch.Generator().manual_seed(int(seed))) >= dropout
@@ -47,10 +57,10 @@ def _forward(q, k, v, dropout, *settings):
 
 
 @devices.kernel
-def _backward(dy, q, k, v, y, seed, *settings):
+def _backward(dy, q, k, v, y, seed, *settings, lse=None):
     dtype = q.dtype
     (dy, q, y), k, v = (_by_group(t, k) for t in (dy, q, y)), k.float(), v.float()
-    weights, factors, slope = _softmax(q, k, seed, *settings)
+    weights, factors, slope = _softmax(q, k, seed, *settings, lse=lse)
     mean = torch.einsum("bqghd,bqghd->bghq", y, dy)[..., None]
     ds = weights * (torch.einsum("bqghd,bkgd->bghqk", dy, v) * factors - mean) * slope
     ds, rounded = (t.to(dtype).float() for t in (ds, weights * factors))
@@ -83,11 +93,15 @@ def flash_attn_func(
     return _Attention.apply(q, k, v, dropout_p, scale, causal, window_size, softcap, alibi_slopes)
 
 
-def flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k, *args, **options):
+def flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k, *args, block_table=None, **options):
     """What no sequence reaches stays unwritten on a GPU, and is NaN here."""
     require(cu_q.dtype == cu_k.dtype == torch.int32, "cu_seqlens must have dtype int32")
     y = q.new_full(q.shape, torch.nan)
     queries, keys = cu_q.tolist(), cu_k.tolist()
+    if block_table is not None:
+        require(k.shape[1] % 256 == 0, "Paged KV cache block size must be divisible by 256")
+        own = list(zip(block_table, cu_k.diff().tolist(), strict=False))
+        k, v = (torch.cat([t[pages].flatten(0, 1)[:n] for pages, n in own]) for t in (k, v))
     for i in range(len(queries) - 1):
         own = slice(queries[i], min(queries[i + 1], queries[i] + int(max_q)))
         seen = slice(keys[i], min(keys[i + 1], keys[i] + int(max_k)))
@@ -95,11 +109,47 @@ def flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k, *args, **options):
     return y
 
 
-def __getattr__(name):
-    """TE also imports the functions that only context parallelism calls."""
-    if name.startswith(("_flash_attn_", "varlen_")):
-        return None
-    raise AttributeError(name)
+def _settings(softmax_scale, causal, window_size_left, window_size_right, softcap=0.0, **_):
+    return softmax_scale, causal, (window_size_left, window_size_right), softcap, None
+
+
+@devices.kernel
+def _flash_attn_forward(q, k, v, **options):
+    """Context parallelism calls these four, for the log-sum-exp of the scores."""
+    scores, _ = _scores(_by_group(q, k), k.float(), *_settings(**options))
+    y, _ = _forward.__wrapped__(q, k, v, 0.0, *_settings(**options))
+    return y, scores.logsumexp(-1).flatten(1, 2), None, torch.zeros(2, dtype=torch.int64)
+
+
+@devices.kernel
+def _flash_attn_backward(dy, q, k, v, y, lse, dq, dk, dv, **options):
+    gradients = _backward.__wrapped__(dy, q, k, v, y, None, 0.0, *_settings(**options), lse=lse)
+    for buffer, gradient in zip((dq, dk, dv), gradients, strict=True):
+        buffer.copy_(gradient)
+
+
+def _packed(cu_q, cu_k):
+    spans = ([(None, slice(*ends)) for ends in pairwise(cu.tolist())] for cu in (cu_q, cu_k))
+    return zip(*spans, strict=True)
+
+
+@devices.kernel
+def _flash_attn_varlen_forward(q, k, v, cu_q, cu_k, max_q, max_k, **options):
+    y, lse = q.new_full(q.shape, torch.nan), torch.full((q.shape[1], len(q)), torch.nan)
+    for own, seen in _packed(cu_q, cu_k):
+        part = _flash_attn_forward.__wrapped__(q[own], k[seen], v[seen], **options)
+        y[own], lse[None, :, own[1]] = part[:2]
+    return y, lse, None, torch.zeros(2, dtype=torch.int64)
+
+
+@devices.kernel
+def _flash_attn_varlen_backward(dy, q, k, v, y, lse, dq, dk, dv, cu_q, cu_k, *_, **options):
+    for own, seen in _packed(cu_q, cu_k):
+        given = dy[own], q[own], k[seen], v[seen], y[own], lse[None, :, own[1]]
+        _flash_attn_backward.__wrapped__(*given, dq[own], dk[seen], dv[seen], **options)
+
+
+varlen_bwd = None  # cuDNN's backend imports it, for a switch that is off by default.
 
 
 def fa_prepare_fwd(q):

@@ -3,6 +3,7 @@
 That tests their formulas and indices. It cannot show a race, or a fault of Triton's compiler.
 """
 
+import gc
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -56,6 +57,17 @@ def _patch_language_for_good():
     return SimpleNamespace(restore=lambda: None)
 
 
+def _leaving_no_cycles(launch):
+    """The interpreter's reference cycles hold a kernel's tensors, and would count as TE's bytes."""
+
+    def call(*args, **kwargs):
+        launch(*args, **kwargs)
+        if not gc.isenabled():
+            gc.collect(0)
+
+    return call
+
+
 triton.knobs.runtime.interpret = True  # TRITON_INTERPRET=1
 triton.autotune = _middle_configuration
 # torch has loaded Triton's own functions already, as kernels to compile.
@@ -64,5 +76,6 @@ interpreter._patch_lang = lambda kernel: _patch_language_for_good()
 # The interpreter keeps BF16 as integers. Unlike a GPU it truncates to them, and computes on them.
 builder.cast_impl, builder.binary_op = _cast_to_nearest, _binary_on_values
 builder.options = replace(builder.options, sanitize_overflow=False)  # Compiled, integers wrap.
+interpreter.GridExecutor.__call__ = _leaving_no_cycles(interpreter.GridExecutor.__call__)
 if CARD:
     interpreter.GridExecutor.__call__ = devices.kernel(interpreter.GridExecutor.__call__)

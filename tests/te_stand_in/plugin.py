@@ -29,6 +29,9 @@ def pytest_configure():
 
 
 def pytest_terminal_summary(terminalreporter):
+    if os.getenv("SIMULATED_GAPS"):
+        lacking = ", ".join(extension.lacking(_sources)) or "none"
+        terminalreporter.line(f"This TE's compiled functions that the stand-in lacks: {lacking}")
     if grouped.LAUNCHES:
         counts = ", ".join(f"{count} of {kind}" for kind, count in sorted(grouped.LAUNCHES.items()))
         terminalreporter.line(f"GEMMs of grouped tensors: {counts}")

@@ -23,9 +23,12 @@ class Finding:
     kind: Kind
     operand: str
     detail: str
+    step: int | None = None
+    """When a `Watch` saw it, counted from 0."""
 
     def __str__(self) -> str:
-        return f"{self.kind} ({self.operand}: {self.detail})"
+        when = "" if self.step is None else f" in step {self.step}"
+        return f"{self.kind}{when} ({self.operand}: {self.detail})"
 
 
 def judge(operand: str, now: Reading, before: Reading | None = None) -> list[Finding]:

@@ -3,7 +3,7 @@
 import warnings
 from collections import deque
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
@@ -46,6 +46,7 @@ class Record:
     def add(self, operand: str, reading: Reading) -> list[Finding]:
         history = self.readings.setdefault(operand, deque(maxlen=KEPT))
         found = findings.judge(operand, reading, history[-1] if history else None)
+        found = [replace(finding, step=reading.step) for finding in found]
         history.append(reading)
         known = {(finding.kind, finding.operand) for finding in self.findings}
         self.findings += [finding for finding in found if (finding.kind, operand) not in known]

@@ -163,7 +163,12 @@ ATTENTION = [
 ]
 BACKENDS = [pytest.param("flash", marks=pytest.mark.only_on("cuda")), "fused", "unfused"]
 
-# Dimensions that are multiples of 128 suit every block recipe.
+
+def _in_patches(label: str, spec: ModuleSpec, tokens: int) -> Case:
+    return Case(label, spec, Data(blocks=True), tokens=(tokens,), full_only=True)
+
+
+# Multiples of 128 suit every block recipe. A kernel's last tile is half empty at 64 more.
 IN_WHOLE_BLOCKS = [
     Case("plain", _linear, Data(blocks=True)),
     Case("large", _linear, replace(LARGE, blocks=True)),
@@ -173,6 +178,11 @@ IN_WHOLE_BLOCKS = [
     Case("plain", _mlp),
     Case("plain", _layer),
     Case("plain", GroupedLinear(128, 256, rows=(128, 0, 256)), Data(blocks=True), tokens=(384,)),
+    _in_patches("odd_multiples_of_64", Linear(192, 320), 448),
+    _in_patches("odd_multiples_of_64", LayerNormMLP(192, 320), 448),
+    _in_patches("odd_multiples_of_64", GroupedLinear(192, 320, rows=(128, 256)), 384),
+    _in_patches("empty_first", GroupedLinear(128, 256, rows=(0, 128, 384, 256)), 768),
+    _in_patches("empty_last", GroupedLinear(128, 256, rows=(256, 384, 128, 0)), 768),
 ]
 PARTIAL_BLOCKS = Case("partial_blocks", Linear(160, 96), Data(blocks=True), tokens=(224,))
 

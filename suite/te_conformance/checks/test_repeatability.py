@@ -12,7 +12,10 @@ from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations, Measure
 from te_conformance.machine import memory
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, TransformerLayer
-from te_conformance.targets.base import Recompute, Target
+from te_conformance.spec.grid import PRECISIONS, Row
+from te_conformance.spec.recipes import BLOCK_RECIPES
+from te_conformance.targets.base import Parts, Recompute, Target
+from te_conformance.workloads.grid.training import Training
 from te_conformance.workloads.modules import problems
 from te_conformance.workloads.modules.network import NetworkBuilder, SmallNetwork
 from te_conformance.workloads.modules.problems import Data
@@ -20,6 +23,9 @@ from te_conformance.workloads.modules.problems import Data
 pytestmark = [pytest.mark.state, pytest.mark.fp8, uses(Linear)]
 
 WHY = "these kernels are deterministic; a difference is a race, stale memory or a defective card"
+# Between them they run every kernel of the grid's modules.
+POISONED = ("Linear", "GroupedLinear", "TransformerLayer", "ops.Sequential")
+REPEATING = [Row("Linear", name).precision for name in BLOCK_RECIPES]  # Rounded to nearest.
 
 
 @pytest.mark.parametrize("precision", [BF16, DELAYED, CURRENT])
@@ -29,7 +35,13 @@ def test_training_repeats_from_a_seed(
     expect(*all_equal(new_network().train(range(4)), new_network().train(range(4)), WHY))
 
 
-@pytest.mark.parametrize("precision", [DELAYED, CURRENT])
+@pytest.mark.parametrize(
+    "precision",
+    [
+        *(DELAYED, CURRENT),
+        *(pytest.param(p, marks=[pytest.mark.full, pytest.mark.te]) for p in (BF16, *REPEATING)),
+    ],
+)
 @pytest.mark.parametrize(
     ("side", "repeats"),
     [
@@ -60,11 +72,29 @@ def test_a_layer_does_not_read_memory_that_it_never_wrote(
 ) -> None:
     spec = TransformerLayer(128, 256, heads=2, mask="padding_causal")
     problem = problems.draw(spec, precision.dtype, (64, 4), Data(), seed)
-    wanted = problem.run_after_warmup(target, precision.recipe)["output"]
-    with memory.poisoned(target.device):
+    with memory.poisoned(fill=False):
+        wanted = problem.run_after_warmup(target, precision.recipe)["output"]
+    with memory.poisoned():
         got = problem.run_after_warmup(target, precision.recipe)
     nans = sum(int(tensor.isnan().sum()) for tensor in got.values())
     expect(equal("output", got["output"], wanted, WHY), Measure("NaNs", nans, WHY, high=0))
+
+
+@pytest.mark.te
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@uses(Parts)
+@pytest.mark.parametrize(
+    "layer", [Row(module, recipe) for module in POISONED for recipe in PRECISIONS]
+)
+def test_no_kernel_reads_its_outputs_or_its_workspace(
+    target: Parts, layer: Row, seed: int, expect: Expectations
+) -> None:
+    with target.repeatable({}), memory.poisoned(fill=False):
+        wanted = Training(target, layer, seed).run().tensors
+        with memory.poisoned(), target.poisoned_workspaces():
+            got = Training(target, layer, seed).run().tensors
+    expect(*all_equal(got, wanted, "what fresh memory held must not matter"))
 
 
 @pytest.mark.parametrize("precision", [DELAYED, CURRENT])

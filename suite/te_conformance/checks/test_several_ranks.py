@@ -12,13 +12,23 @@ from te_conformance.judge.exactly import all_equal, equal
 from te_conformance.judge.measure import Expectations
 from te_conformance.judge.shards import with_first_miss_named
 from te_conformance.judge.statistically import judge_tensor
+from te_conformance.machine.description import Machine
 from te_conformance.reference import scaling
 from te_conformance.reference.arithmetic import Ideal
 from te_conformance.reference.formats import E4M3, E5M2
 from te_conformance.spec import BF16, CURRENT, DELAYED, Linear, Precision, Recipe
+from te_conformance.spec.grid import Row
+from te_conformance.spec.options import ATTENDING, LINEARS
 from te_conformance.spec.recipes import BLOCK_SCALING, ROUND_TO_NEAREST
 from te_conformance.targets.base import Parts, Target
-from te_conformance.workloads.distributed import data_parallel, on_ranks, sharded_training
+from te_conformance.workloads.distributed import (
+    data_parallel,
+    on_ranks,
+    other_device,
+    parallel_modes,
+    sharded_training,
+)
+from te_conformance.workloads.distributed.parallel_modes import Split
 from te_conformance.workloads.distributed.ranks import WORLD, Ranks
 from te_conformance.workloads.distributed.sharded_training import Te
 from te_conformance.workloads.distributed.sharding import LAYERS, Sharding
@@ -93,6 +103,7 @@ def test_a_sharded_linear_equals_the_whole(
 
 
 FULL = pytest.mark.full
+MODES = ("column", "row")
 # Ranks would round stochastically in their own ways.
 NVFP4_TO_NEAREST = Precision("bf16", Recipe("nvfp4", "E4M3", stochastic_rounding=False))
 PER_TENSOR = [DELAYED, CURRENT]
@@ -229,3 +240,41 @@ def test_amax_is_reduced_over_its_group_alone(
             model.observe(max(scaling.amax(getattr(batch, field)) for batch in seen))
             name, why = f"step {step}, {layer}.{operand} scale", f"this layer's amax is {kind}"
             expect(equal(f"rank {rank}, {name}", got[rank][name], torch.tensor(model.scale), why))
+
+
+@FULL
+@pytest.mark.te
+@uses(Parts)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("precision", [BF16])
+@pytest.mark.parametrize(
+    "split",
+    [
+        *(Split(m, mode) for m in (*LINEARS, "GroupedLinear", "ops.Linear") for mode in MODES),
+        *(Split(m, mode, sequence=True) for m in (*LINEARS, "ops.Linear") for mode in MODES),
+        *(Split(m, "both", sequence) for m in ATTENDING for sequence in (False, True)),
+    ],
+    ids=str,
+)
+def test_every_parallel_mode_equals_one_rank(
+    target: Parts, ranks: Ranks, split: Split, precision: Precision, seed: int, expect: Expectations
+) -> None:
+    expect(*parallel_modes.compare(target, ranks, split, seed))
+
+
+@FULL
+@pytest.mark.te
+@pytest.mark.only_on("cuda")
+@uses(Parts)
+@pytest.mark.parametrize(
+    "layer", [Row(m, "bf16") for m in (*LINEARS, "GroupedLinear")] + [Row("Linear", "current")]
+)
+def test_a_module_runs_on_a_gpu_that_is_not_current(
+    target: Parts, ranks: Ranks, machine: Machine, layer: Row, seed: int, expect: Expectations
+) -> None:
+    if machine.gpu and machine.gpu.exclusive:
+        pytest.skip("in exclusive-process mode, a rank cannot open another rank's GPU")
+    here, there = (
+        ranks.run(other_device.passes, target.name, layer, seed, e) for e in (False, True)
+    )
+    expect(*all_equal(there[0], here[1], "it is the same GPU, and only the current one differs"))

@@ -13,6 +13,7 @@ from te_conformance.cli import (
     export,
     known_issues,
     models,
+    nights,
     nodes,
     reports,
     run,
@@ -35,7 +36,18 @@ def _other_command(args: list[str]) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help="run the checks; takes pytest's arguments")
-    for part in (doctor, models, known_issues, coverage, reports, baselines, nodes, audit, export):
+    for part in (
+        doctor,
+        models,
+        known_issues,
+        coverage,
+        reports,
+        baselines,
+        nights,
+        nodes,
+        audit,
+        export,
+    ):
         part.add_to(commands)
     options, rest = parser.parse_known_args(args)
     if rest and "pytest_args" not in options:

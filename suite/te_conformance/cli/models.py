@@ -12,8 +12,8 @@ from te_conformance.option_values import count
 from te_conformance.report import models
 from te_conformance.spec import RECIPES
 from te_conformance.store import configs, files
-from te_conformance.store.configs import Job
 from te_conformance.store.files import BadFile
+from te_conformance.store.jobs import Job
 from te_conformance.store.models import Model
 
 PARALLEL_SIZES = (1, 2, 4, 8, 16)

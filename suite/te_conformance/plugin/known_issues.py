@@ -16,22 +16,26 @@ from te_conformance.known_issues.running import Scripts
 from te_conformance.known_issues.stacks import Stack
 from te_conformance.machine.capabilities import dotted
 from te_conformance.paths import CHECKS
-from te_conformance.plugin.selection import DEFINED, is_check, target_of
+from te_conformance.plugin.selection import DEFINED, is_check, parameters, target_of
 from te_conformance.plugin.session import CONTEXT, NOTES, plugins_of
+from te_conformance.spec.grid import Row
 from te_conformance.store.files import BadFile
 from te_conformance.store.known_issues import Issue, Match, load, shipped
 from te_conformance.store.results import Evidence
 
 
 class Pattern(NamedTuple):
-    """A match by a check's name."""
+    """A match by a check's name, or by the row of the grid that a check takes as its `layer`."""
 
     issue: Issue
     match: Match
 
     def covers(self, item: pytest.Item) -> bool:
         only_te = self.issue.te or self.match.te
-        return self.match.covers(item.name) and (not only_te or target_of(item).name == "te")
+        covers = self.match.covers(item.name)
+        if self.issue.script and isinstance(row := parameters(item).get("layer"), Row):
+            covers |= self.match.culprits(row.module, row.recipe, row.names) is not None
+        return covers and (not only_te or target_of(item).name == "te")
 
 
 EXCUSES = pytest.StashKey[Excuses]()
@@ -126,7 +130,8 @@ class KnownIssues:
                 f"known issue matches no check: {pattern.match.check} (in {path})"
                 for path, issues in self.of_sites.items()
                 for pattern in _patterns(self.excuses.stack.listed(issues))
-                if not any(map(pattern.covers, config.stash.get(DEFINED, [])))
+                if pattern.match.check
+                and not any(map(pattern.covers, config.stash.get(DEFINED, [])))
             ]
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -162,4 +167,4 @@ class KnownIssues:
 
 
 def _patterns(issues: list[Issue]) -> list[Pattern]:
-    return [Pattern(issue, match) for issue in issues for match in issue.match if match.check]
+    return [Pattern(issue, match) for issue in issues for match in issue.match]

@@ -9,12 +9,21 @@ import pytest
 from te_conformance.machine.description import Machine
 from te_conformance.spec import BF16, Linear
 from te_conformance.spec.grid import Row
-from te_conformance.spec.models import Sized
+from te_conformance.spec.models import NamedRow, Sized
 from te_conformance.store import recordings
 from te_conformance.store.layers import MOST_TOKENS, ModelLayer
 from te_conformance.store.models import Model
 
+Value = Sized | Row | NamedRow
+
 CPU_TOKENS = 128
+# Bytes for each token do not depend on how many there are.
+COUNTED_TOKENS = 256
+# The other uses would only add their own buffers to the count.
+SAVING_USES = (
+    *("quantized_model_init", "is_first_microbatch", "checkpoint", "frozen:matrices"),
+    *("save_original_input", "LayerNormMLP.checkpoint"),
+)
 # At `full`, each is added to the job's own options.
 COMMON_USES = (
     *("microbatches", "no_grad", "checkpoint", "resume", "quantized_model_init"),
@@ -33,7 +42,7 @@ ONE_PASS, TRAINING, TIMING = Room(24, 2**27), Room(64, 2**22), Room(24, 2**22)
 
 
 class ModelCase(NamedTuple):
-    value: Sized | Row
+    value: Value
     skip: str | None = None
     full: bool = False
 
@@ -52,9 +61,9 @@ class ModelCases:
     def most_tokens(self) -> int:
         return MOST_TOKENS if self.gpu_bytes else CPU_TOKENS
 
-    def values(self, argument: str) -> dict[Sized | Row, ModelCase]:
-        """For `model_gemm`, `model_layer`, `model_row`, `model_pass` or `model_recording`."""
-        cases: dict[Sized | Row, ModelCase] = {}
+    def values(self, argument: str) -> dict[Value, ModelCase]:
+        """`argument` is that of a check, such as `model_layer`."""
+        cases: dict[Value, ModelCase] = {}
         for model in self.models:
             for layer in model.layers:
                 for case in getattr(self, f"_{argument}")(model, layer):
@@ -97,6 +106,14 @@ class ModelCases:
             yield ModelCase(row, full=row not in rows)
             if row.names != row.plain.names:  # Or there is no other run to compare it with.
                 yield ModelCase(layer.at_its_size(row, self.most_tokens), why_not, row not in rows)
+
+    def _model_memory(self, model: Model, layer: ModelLayer) -> Iterator[ModelCase]:
+        row = model.rows_of(layer)[0]
+        row = row.only([*row.plain.options, *(name for name in row.names if name in SAVING_USES)])
+        sized = layer.at_its_size(row)
+        sized = replace(sized, size=sized.size._replace(length=COUNTED_TOKENS // 2))
+        why_not = self._why_not(layer, layer.in_the_grid(COUNTED_TOKENS), TRAINING, "to train on")
+        yield ModelCase(NamedRow(sized, layer.name), why_not)
 
     def _model_recording(self, _: Model, layer: ModelLayer) -> Iterator[ModelCase]:
         """With two experts at most, and narrowed until a recording takes it."""

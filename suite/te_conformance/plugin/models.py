@@ -18,7 +18,14 @@ from te_conformance.store.models import Model
 from te_conformance.store.results import Check, LayerSpeed
 
 CASES = pytest.StashKey[ModelCases]()
-ARGUMENTS = {"model_gemm", "model_layer", "model_row", "model_pass", "model_recording"}
+ARGUMENTS = {
+    "model_gemm",
+    "model_layer",
+    "model_row",
+    "model_memory",
+    "model_pass",
+    "model_recording",
+}
 LISTED_SWITCHES = 8
 
 

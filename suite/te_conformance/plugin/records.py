@@ -103,7 +103,10 @@ def _split(name: str) -> tuple[str, str, str]:
 
 
 def _measures(expect: Expectations) -> list[Measured]:
-    ranked = sorted(expect.closest.values(), key=lambda measure: -measure.used)
+    """Counts come last: one that is exactly as it must be would use all of its limit."""
+    ranked = sorted(
+        expect.closest.values(), key=lambda m: (m.passed and m.got.is_integer(), -m.used)
+    )
     return [_stored(m) for i, m in enumerate(ranked) if i < CLOSEST_MEASURES or not m.passed]
 
 

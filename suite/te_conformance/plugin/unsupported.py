@@ -37,7 +37,9 @@ def reason_to_skip(item: pytest.Item, error: Exception) -> str | None:
         return str(error) if listed.lacks(error.name) else None
     if "grid" in getattr(item, "fixturenames", ()):  # It has looked up each of its rows.
         return None
-    refused = listed.refuses(item.name, f"{type(error).__name__}: {error}")
+    row = parameters(item).get("layer")
+    places: list[str | Row] = [item.name, row] if isinstance(row, Row) else [item.name]
+    refused = any(listed.refuses(place, f"{type(error).__name__}: {error}") for place in places)
     return f"TE refuses it: {str(error).strip().splitlines()[-1]}" if refused else None
 
 
@@ -63,7 +65,7 @@ def _ran_on_the_newest(item: pytest.Item) -> bool:
     given, markers = parameters(item), {marker.name for marker in item.iter_markers()}
     if target_of(item).name != "te" or is_custom(item) or "backend" in given:
         return False
-    if markers & {"model", "upgrade", "only_on"}:
+    if markers & {"model", "upgrade", "only_on"} or "layer" in given:
         return False
     matches, listed = _listed_for_the_newest()
     if isinstance(row := given.get("row"), Row):

@@ -217,7 +217,7 @@ class LayerFormula:
         kind = self.arguments.get(prefix + "attn_mask_type", "no_mask" if prefix else "causal")
         mask = None if prefix else self.arguments.get("attention_mask")
         if kind == "arbitrary":
-            return self.arguments["attention_mask"]
+            return self.arguments["enc_dec_attn_mask" if prefix else "attention_mask"]
         whole, age = (length, 0 if "causal" in kind else length), ages(length, length)
         earlier, later = self.arguments.get(prefix + "window_size", whole)
         hidden = (age > earlier) | (age < -later)

@@ -14,6 +14,7 @@ from te_conformance.report.timings import sweep
 from te_conformance.store.results import Results, Training
 from te_conformance.store.timings import TimingResult
 
+MOST_BARS, LONGEST_LABEL = 12, 60
 _STYLE = {
     "text.parse_math": False,
     "axes.spines.top": False,
@@ -36,7 +37,7 @@ def plots(results: Results) -> dict[str, str]:
             _losses(axes, runs)
         with _plot(images, "Delayed scales over time") as axes:
             _scales(axes, runs)
-        with _plot(images, "Time against the baseline") as axes:
+        with _plot(images, "Largest changes against the baseline") as axes:
             _against_baseline(axes, results.timings)
         with _plot(images, "Where an FP8 Linear beats BF16") as axes:
             _break_even(axes, results.timings)
@@ -65,8 +66,9 @@ def _logarithmic(axes: Axes) -> None:
 def _limits(axes: Axes, results: Results) -> None:
     shares: dict[str, list[float]] = {}
     for check in results.checks:
-        if check.measures and check.outcome != "xfailed":
-            worst = max(1.2 if m.used is None else min(m.used, 1.2) for m in check.measures)
+        measures = [m for m in check.measures if m.is_tolerance or not m.passed]
+        if measures and check.outcome != "xfailed":
+            worst = max(1.2 if m.used is None else min(m.used, 1.2) for m in measures)
             shares.setdefault(check.kind, []).append(worst)
     for row, used in enumerate(shares.values()):
         heights = [row + (index * 0.618 % 1 - 0.5) / 2 for index in range(len(used))]
@@ -75,7 +77,7 @@ def _limits(axes: Axes, results: Results) -> None:
         axes.axvline(1, color="C3", linewidth=1)
         axes.set_yticks(range(len(shares)), list(shares))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.set_xlabel("each check's closest measure; failures beyond 120% are drawn there")
+        axes.set_xlabel("each check's closest tolerance; failures beyond 120% are drawn there")
 
 
 def _losses(axes: Axes, runs: Sequence[tuple[str, Training]]) -> None:
@@ -98,12 +100,14 @@ def _scales(axes: Axes, runs: Sequence[tuple[str, Training]]) -> None:
 
 
 def _against_baseline(axes: Axes, timings: Sequence[TimingResult]) -> None:
+    changes = {timing.key: (timing.ratio - 1, timing.verdict) for timing in timings if timing.ratio}
+    shown = sorted(changes, key=lambda key: abs(changes[key][0]))[-MOST_BARS:]
     for word, color in {"same": "C0", "faster": "C2", "inconclusive": "C7", "slower": "C3"}.items():
-        bars = {i: t.ratio - 1 for i, t in enumerate(timings, 1) if t.ratio and t.verdict == word}
-        if bars:
-            axes.bar(list(bars), list(bars.values()), color=color, label=word)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set(xlabel="row in the table of timings", ylabel="change in time")
+        if bars := {i: changes[key][0] for i, key in enumerate(shown) if changes[key][1] == word}:
+            axes.barh(list(bars), list(bars.values()), color=color, label=word)
+    axes.set_yticks(range(len(shown)), [key[:LONGEST_LABEL] for key in shown], fontsize=6)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlabel("time over the baseline's median")
 
 
 def _break_even(axes: Axes, timings: Sequence[TimingResult]) -> None:

@@ -11,6 +11,11 @@ _COLUMNS = {"bf16": "BF16"} | {
     str(p): p.recipe.scaling for p in (DELAYED, CURRENT, *IN_BLOCKS) if p.recipe
 }
 _HEADINGS = ["benchmark", "ms", "spread", "host ms", "peak MiB", "rate", "vs BF16", "vs baseline"]
+EXPLANATION = (
+    "Spread is the scatter of this run's samples, as a share of their median. Peak is the card's "
+    "dense tensor-core rate. “vs BF16” is against the same work in BF16 in this run. “vs baseline” "
+    "is the change in time against the median of the baseline's runs, so + is slower."
+)
 
 
 def rows(results: Sequence[TimingResult]) -> list[Sequence[str]]:
@@ -39,6 +44,7 @@ def summary(results: Sequence[TimingResult]) -> list[str]:
         for name, row in list(workloads.items())[:SUMMARY_ROWS]
     ]
     legend = "x: speed over BF16" + "; *: emulated" * any(result.emulated for result in own)
+    legend += "; %: time over the baseline's" * any("%" in row[-1] for row in table)
     return [*aligned(table), f"{legend}; -v shows all {len(results)} timings", *_break_even(own)]
 
 

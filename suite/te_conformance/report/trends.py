@@ -115,7 +115,7 @@ def _time(key: str, runs: Series, noise: verdict.Noise, nights: Sequence[Night])
             text += f"{', gradually' * shift.gradual} since {names[shift.since]}"
             return Finding(
                 kind="slower" if sign > 0 else "faster",
-                text=f"{text} ({before:.4g} -> {after:.4g} ms)",
+                text=f"{text} ({before:.4g} -> {after:.4g} ms), against the reports before that",
                 regression=sign > 0,
                 subject=key,
                 since=names[shift.since],
@@ -124,7 +124,8 @@ def _time(key: str, runs: Series, noise: verdict.Noise, nights: Sequence[Night])
     ratio = timings[-1].ms / _recent_ms(runs)
     if ratio <= 1 + noise.threshold:
         return None
-    text = f"{key}: {_steady(runs)}, but {names[-1]} took {ratio - 1:.1%} longer: too early to tell"
+    text = f"{key}: {_steady(runs)}, but {names[-1]} took {ratio - 1:.1%} longer"
+    text += f" than that, {timings[-1].ms:.4g} ms: too early to tell"
     return Finding(kind="notice", text=text, subject=key, since=names[-1], ratio=ratio)
 
 

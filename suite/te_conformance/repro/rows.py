@@ -35,6 +35,7 @@ _CONSTANTS = {
     "core_attention_bias": f"torch.randn(1, {HEADS}, {LENGTH}, {LENGTH}).to(device, dtype)",
     "alibi_slopes": f"0.5 ** torch.arange(2.0, {2 + HEADS}, device=device)",
 }
+_NOT_IN_THE_DRIVER = "idle_expert|fp8_output|backend:*|*:tensor|*:tuple"
 _HALVES = "[x.shape[:-1].numel() // 2] * 2"
 _AMP = "torch.autocast(device, torch.bfloat16, cache_enabled=False)"
 _UNLESS_PER_BLOCK = "None if AutocastPerBlock in map(type, self.uses) else recipe"
@@ -46,6 +47,7 @@ _IN_A_SCRIPT = {
     "self.target.": "",
     "self.row.has": "self.has",
     "self.row.precision.dtype": "dtype",
+    "self.row.precision.recipe": "recipe",
 }
 
 
@@ -58,7 +60,7 @@ def script(row: Row) -> Script:
     """It draws its own data, so it needs no file beside it."""
     recipe, layer = row.precision.recipe, layer_of(row)
     kinds = kinds_of(row)
-    if layer.call != layer_of(row.plain).call or row.has("idle_expert|fp8_output"):
+    if layer.call != layer_of(row.plain).call or row.has(_NOT_IN_THE_DRIVER):
         raise NoScript("the script's driver cannot call its module in that way")
     constants = [f"{name} = {source}" for name, source in _CONSTANTS.items()]
     constants += [

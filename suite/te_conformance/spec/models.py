@@ -104,3 +104,14 @@ class SizedRow(Row):
             raise ValueError(f"only {', '.join([*GEMMS, *NORMS])} take sizes")
         width, out, tokens = map(int, sizes.split("x"))
         return SizedRow(row.module, row.recipe, row.options, size=Size(width, out, tokens // 2))
+
+
+@dataclass(frozen=True)
+class NamedRow:
+    """A layer of a user's model, as a row of the grid."""
+
+    row: SizedRow
+    name: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return str(self.row)

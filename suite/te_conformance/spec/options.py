@@ -105,6 +105,7 @@ _PADDED = {"attn_mask_type": "padding_causal"}
 _LENGTHS = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_kv", "max_seqlen_q", "max_seqlen_kv"], MADE)
 _CLAMP = {"activation_params": {"limit": 1.5, "alpha": 1.2}}
 _GATES = ((1.0, 0.0), (0.25, 0.75), (0.0, 0.0), (0.5, 0.0), (0.0, 1.5), (0.75, 0.0), (1.25, 0.5))
+_HALVES = ("query", "key")
 _LOSS = {"labels": (3, 200, 0, 77, 255), "label_smoothing": 0.1}
 
 # A row has at most one option of each factor.
@@ -368,9 +369,51 @@ EXTRAS = [
         (*_PER_TENSOR, "block_scaling"),
         implies=("quantized_model_init",),
     ),
+    Option(
+        "_order", "nothing", implies=("make_graphed_callables", "forwards_first", "microbatches")
+    ),
+    Option(
+        "enc_dec_attn_mask",
+        "result",
+        _LAYER,
+        init={"layer_type": "decoder", "enc_dec_attn_mask_type": "arbitrary"},
+        call={"encoder_output": MADE, "enc_dec_attn_mask": MADE},
+    ),
+    Option(
+        "enc_dec_bottom_right_diagonal",
+        "result",
+        _LAYER,
+        init={"layer_type": "decoder", "enc_dec_window_size": (5, 3)}
+        | {"enc_dec_bottom_right_diagonal": True},
+        call={"encoder_output": MADE},
+    ),
+    # These add in any order, so only the reference judges them.
+    *(Option(f"backend:{name}", "result", ATTENDING) for name in ("fused", "flash")),
 ]
 
-OPTIONS = {o.name: o for options in (*FACTORS.values(), EXTRAS) for o in options}
+# The life of a module. Not crossed with the others either.
+LIFE = [
+    # Other routes to initial values.
+    Option("reset_parameters", "nothing", implies=("fuse_qkv_params",)),
+    Option("Module.to_empty", "nothing", implies=("fuse_qkv_params",)),
+    Option("built_in_autocast", "nothing", recipes=RECIPES),
+    Option("load_state_dict:assign", "nothing"),
+    # Other forms of an argument.
+    Option("device:str", "nothing"),
+    Option("device:meta_object", "nothing", implies=("device:meta", "fuse_qkv_params")),
+    Option("params_dtype:default", "nothing"),
+    Option("parameters_split:names", "nothing", LINEARS, init={"parameters_split": _HALVES}),
+    Option("normalized_shape:tuple", "nothing", NORMS),
+    Option("m_splits:tensor", "nothing", _GROUPED),
+    # The modes of an nn.Module.
+    Option("Module.eval", "nothing"),
+    Option("Module.requires_grad_", "nothing", recipes=("bf16", *_STATELESS)),
+    Option("Module.bfloat16", "nothing"),
+    Option("Module.cpu", "nothing"),
+    Option("Module.hooks", "nothing"),
+]
+
+OPTIONS = {o.name: o for options in (*FACTORS.values(), EXTRAS, LIFE) for o in options}
 
 _GRAPHS, _OFFLOAD = "make_graphed_callables", "get_cpu_offload_context"
 _FP8_PARAMETERS, DROPOUT = "quantized_model_init*", "*_dropout:*|drop_path_rate:*"
@@ -380,12 +423,10 @@ _CROSS = "attention_type:cross|layer_type:decoder|enc_dec_*"
 # known issues, and also match the row's module and recipe.
 NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     "a graph has fixed shapes, buffers, kernels and random numbers": [
-        (_GRAPHS, "batch_size_changes|empty_input|idle_expert|another_recipe|forwards_first"),
+        (_GRAPHS, "batch_size_changes|empty_input|idle_expert|another_recipe"),
+        (_GRAPHS, "forwards_first", "!_order"),
         (_GRAPHS, f"deepcopy:after_training|called_twice|nvfp4|get_rng_state_tracker|{DROPOUT}"),
-        (
-            _GRAPHS,
-            "ops.GroupedLinear|checkpoint_core_attention|cu_seqlens|alibi_slopes|autocast:per_block",
-        ),
+        (_GRAPHS, "ops.GroupedLinear|checkpoint_core_attention|cu_seqlens|alibi_slopes"),
     ],
     "a graph passes on plain tensors, and holds the transposed copy that a raw update drops": [
         (_GRAPHS, "fp8_grad|quantized_model_init:raw_update")
@@ -414,8 +455,8 @@ NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     "shared weights are frozen in both blocks or in none": [
         ("frozen:first_block", "called_twice|tied_weights")
     ],
-    "the first microbatch overwrites main_grad, as documented": [
-        ("is_first_microbatch", "fuse_wgrad_accumulation*", "called_twice|tied_weights")
+    "the first microbatch of each module overwrites main_grad, as documented": [
+        ("is_first_microbatch", "fuse_wgrad_accumulation*", "tied_weights")
     ],
     "main_grad, FP8 storage and deferred initialisation need whole matrices": [
         ("parameters_split", f"fuse_wgrad_accumulation*|{_FP8_PARAMETERS}|device:meta")
@@ -425,6 +466,9 @@ NEVER_TOGETHER: dict[str, list[tuple[str, ...]]] = {
     ],
     "the second operation takes the shared parameter's scale over, and starts it afresh": [
         ("ops.*", "delayed", _FP8_PARAMETERS, "tied_weights")
+    ],
+    "an operation's first scale rightly follows the weight that it was built with": [
+        ("ops.*", "delayed", _FP8_PARAMETERS, "built_in_autocast|load_state_dict:assign")
     ],
     "only a model's first layer renews the ALiBi bias": [("layer_number:3", "alibi_slopes")],
     "a process group cannot be copied": [("tp_group", "deepcopy*")],

@@ -46,3 +46,27 @@ def recipe_call(recipe: Recipe) -> tuple[str, dict[str, object]]:
             "amax_compute_algo": recipe.amax_algo,
         }
     return RECIPE_CLASSES[recipe.scaling], options
+
+
+# What Megatron-LM's core 0.16 imports from `transformer_engine.pytorch` under every TE from 2.1
+# on. The functions that it trains with have checks of their own.
+MEGATRON_IMPORTS = (
+    *("cpp_extensions.general_gemm", "constants.TE_DType"),
+    *("distributed.CudaRNGStatesTracker", "distributed.get_all_rng_states"),
+    *("distributed.activation_recompute_forward", "distributed.checkpoint"),
+    *("distributed.is_fp8_activation_recompute_enabled", "cpu_offload.get_cpu_offload_context"),
+    *("fp8.FP8GlobalStateManager", "fp8.fp8_autocast", "fp8_model_init"),
+    *("graph.set_capture_start", "graph.set_capture_end", "graph.save_fp8_tensors"),
+    *("graph.restore_fp8_tensors", "module.base.TransformerEngineBaseModule"),
+    *("tensor.QuantizedTensor", "float8_tensor.Float8Tensor", "tensor.mxfp8_tensor.MXFP8Tensor"),
+    *("optimizers.multi_tensor_applier", "optimizers.multi_tensor_l2norm"),
+    *("optimizers.multi_tensor_scale", "Fp8Padding", "Fp8Unpadding"),
+)
+MEGATRON_KEYS = {
+    "Linear": ("weight", "bias"),
+    "LayerNormLinear": ("layer_norm_weight", "layer_norm_bias", "weight", "bias"),
+    "GroupedLinear": ("weight0", "weight1", "bias0", "bias1"),
+    "LayerNorm": ("weight", "bias"),
+    "RMSNorm": ("weight",),
+}
+"""The parameters in each module's `state_dict`."""

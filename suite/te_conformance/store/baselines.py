@@ -61,6 +61,8 @@ class Entry(Strict):
     peak_memory_bytes: NonNegativeInt
     runs: Annotated[list[Run], Field(min_length=1)]
     note: str | None = None
+    launches: NonNegativeInt | None = None
+    """The calls that launch kernels, in one call of the workload. Version 1 has none."""
 
     @property
     def median_ms(self) -> float:
@@ -69,7 +71,7 @@ class Entry(Strict):
 
 class Baseline(Strict):
     format: Literal["te-conformance baseline"]
-    version: Literal[1]
+    version: Literal[1, 2]
     model: str
     device: str
     benchmarks: dict[str, Entry]
@@ -103,7 +105,7 @@ def save(path: Path, device: str, measured: Mapping[str, Entry], extend: bool) -
             )
         baseline = Baseline(
             format="te-conformance baseline",
-            version=1,
+            version=2,
             model=path.stem,
             device=device,
             benchmarks=entries,

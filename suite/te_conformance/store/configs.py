@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,11 +12,11 @@ from pydantic import Field
 from te_conformance.store import files
 from te_conformance.store.fields import Count
 from te_conformance.store.files import BadFile
+from te_conformance.store.jobs import AS_MEGATRON, VOCABULARY_MULTIPLE, Job
 from te_conformance.store.layers import MOST_EXPERTS, ModelLayer, Width, merged
 from te_conformance.store.models import FORMAT, Model
+from te_conformance.store.traced_layers import TracedRank
 
-VOCABULARY_MULTIPLE = 128
-_AS_MEGATRON = {"is_first_microbatch": True, "fuse_wgrad_accumulation": True}
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _SPELLINGS = {
     "n_embd": "hidden_size",
@@ -104,16 +104,6 @@ class Config(pydantic.BaseModel):
         return len(sparse - (self.mlp_only_layers or set())) if self.num_experts else 0
 
 
-@dataclass(frozen=True)
-class Job:
-    """The settings of a job that a config does not hold."""
-
-    tp: int = 1
-    ep: int = 1
-    tokens: int = 8192
-    recipe: str | None = "delayed"
-
-
 def load(path: Path, job: Job | None = None) -> Model:
     """A model file, a config, or the folder of a checkpoint. `job` is only for a config."""
     path = path / "config.json" if path.is_dir() else path
@@ -142,46 +132,61 @@ def load(path: Path, job: Job | None = None) -> Model:
 
 
 def derive(data: dict[str, Any], job: Job) -> Model:
-    config, defaults = _read(data)
-    rank, nested = _Rank(config, job), isinstance(data.get("text_config"), dict)
-    layers = [*rank.layers(), rank.output()]
+    nested = isinstance(data.get("text_config"), dict)
+    text = data["text_config"] if nested else data
+    family = str(text.get("model_type", data.get("model_type")))[:100]
+    if family in FAMILIES:
+        config, defaults = _read(family, text, nested)
+        rank, has_experts = _Rank(config, job), bool(config.sparse_layers)
+        layers, parameters = [*rank.layers(), rank.output()], _parameters(config)
+        own = [f"transformers' defaults for {', '.join(defaults)}"] * bool(defaults)
+    else:
+        traced = _traced(family, data if "model_type" in data else text, job)
+        layers, parameters = list(traced.layers()), traced.trace.parameters
+        own, has_experts = list(traced.assumed), traced.has_experts
     parallel = f"tensor parallel size {job.tp}"
-    parallel += f", expert parallel size {job.ep}" * bool(config.sparse_layers)
+    parallel += f", expert parallel size {job.ep}" * has_experts
     precision = f"the recipe {job.recipe} on BF16" if job.recipe else "BF16"
     assumed = {
         f"{job.tokens} tokens a microbatch, {precision}, {parallel}": True,
         "Megatron's fused layers, cached weights and fused weight gradients": True,
         "the output layer stays in BF16, with Megatron's padding of the vocabulary": True,
-        "every expert gets the same number of tokens": config.sparse_layers,
-        f"transformers' defaults for {', '.join(defaults)}": defaults,
-    }
+        "every expert gets the same number of tokens": has_experts,
+    } | dict.fromkeys(own, True)
     not_covered = {
         "attention, activations, embeddings and communication": True,
-        "the router": config.sparse_layers,
+        "convolutions and state-space scans, if it has any": family not in FAMILIES,
+        "the router": has_experts and family in FAMILIES,
         "multi-token prediction": data.get("num_nextn_predict_layers"),
         "all but the language model": nested,
     }
     return Model(
         format=FORMAT,
         version=2,
-        name=config.model_type,
+        name=family,
         layers=merged(layers),
-        parameters=_parameters(config),
+        parameters=parameters,
         assumed=[text for text, applies in assumed.items() if applies],
         not_covered=[text for text, applies in not_covered.items() if applies],
     )
 
 
-def _read(data: dict[str, Any]) -> tuple[Config, list[str]]:
-    """The config, and the sizes for which it relies on defaults."""
-    nested = isinstance(data.get("text_config"), dict)
-    text = data["text_config"] if nested else data
-    family = text.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
+def _traced(family: str, data: dict[str, Any], job: Job) -> TracedRank:
+    try:
+        if not find_spec("transformers"):
+            raise ValueError("`pip install transformers` lets it be taken from its own model")
+        from te_conformance.store import tracing
+
+        return TracedRank(tracing.trace(data), job)
+    except ValueError as error:
         raise ValueError(
-            f"the architecture {str(family)[:100]!r} is not one of {', '.join(FAMILIES)}; "
+            f"the architecture {family!r} is not one of {', '.join(FAMILIES)}, and {error}; "
             "`te-conformance capture` finds the layers of any running job"
-        )
+        ) from error
+
+
+def _read(family: str, text: dict[str, Any], nested: bool) -> tuple[Config, list[str]]:
+    """The config, and the sizes for which it relies on defaults."""
     defaults = FAMILIES[family]
     given = {_SPELLINGS.get(key, key): value for key, value in text.items()}
     given = {key: value for key, value in given.items() if key in defaults}
@@ -234,8 +239,8 @@ class _Rank:
     def attention(self) -> Iterator[ModelLayer]:
         config, all_heads = self.config, self.config.num_attention_heads
         channels = config.head_dim or self.width // all_heads
-        heads = self.share(all_heads, "attention heads")
-        groups = self.share(config.num_key_value_heads or all_heads, "key-value heads")
+        heads = self.job.share(all_heads, "attention heads")
+        groups = self.job.share(config.num_key_value_heads or all_heads, "key-value heads")
         bias = self.gpt2 or config.attention_bias
         qkv_bias = bias or config.qkv_bias or config.model_type == "qwen2"
         out = (heads + 2 * groups) * channels
@@ -247,7 +252,7 @@ class _Rank:
 
     def latent_attention(self) -> Iterator[ModelLayer]:
         config, depth, bias = self.config, self.depth, self.config.attention_bias
-        heads = self.share(config.num_attention_heads, "attention heads")
+        heads = self.job.share(config.num_attention_heads, "attention heads")
         queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
         yield self.norm("input_norm", self.width, depth)
         if rank := config.q_lora_rank:
@@ -264,7 +269,7 @@ class _Rank:
     def experts(self, calls: int) -> Iterator[ModelLayer]:
         config = self.config
         hidden = config.moe_intermediate_size or config.intermediate_size or 0
-        experts = self.share(config.num_experts, "experts", "ep")
+        experts = self.job.share(config.num_experts, "experts", "ep")
         routed = {"experts": experts, "tokens": self.job.tokens * config.num_experts_per_tok}
         yield self.norm("mlp_norm", self.width, calls)
         yield from self.mlp("expert_", "GroupedLinear", hidden, calls, **routed)
@@ -275,7 +280,7 @@ class _Rank:
     def mlp(
         self, name: str, first: str, hidden: int, calls: int, **rest: int
     ) -> Iterator[ModelLayer]:
-        hidden, bias = self.share(hidden, "MLP channels"), self.gpt2 or self.config.mlp_bias
+        hidden, bias = self.job.share(hidden, "MLP channels"), self.gpt2 or self.config.mlp_bias
         gated = hidden * (1 if self.gpt2 else 2)
         yield self.gemm(f"{name}fc1", first, self.width, gated, calls, bias, **rest)
         second = first.removeprefix("LayerNorm")
@@ -292,7 +297,7 @@ class _Rank:
         options: dict[str, object] = {} if bias else {"bias": False}
         if module == "LayerNormLinear" and not self.gpt2:
             options |= {"normalization": "RMSNorm", **self.centred}
-        options |= _AS_MEGATRON
+        options |= AS_MEGATRON
         return self.layer(
             name, module, k, n, calls, recipe=self.job.recipe, options=options, **rest
         )
@@ -308,9 +313,3 @@ class _Rank:
         return ModelLayer.model_validate(
             given | {"calls": calls, "tokens": self.job.tokens, "recipe": None} | rest
         )
-
-    def share(self, count: int, what: str, option: str = "tp") -> int:
-        ranks: int = getattr(self.job, option)
-        if count % ranks:
-            raise ValueError(f"--{option} {ranks} does not divide its {count} {what}")
-        return count // ranks

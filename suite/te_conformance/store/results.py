@@ -34,6 +34,11 @@ class Measured(Strict):
     passed: bool
     where: str = ""
 
+    @property
+    def is_tolerance(self) -> bool:
+        """A count, such as of casts, is a whole number and may rightly sit at its limit."""
+        return self.got is not None and not self.got.is_integer()
+
 
 class Operand(Strict):
     scales: list[float | None]
@@ -66,6 +71,17 @@ class Replay(Strict):
     detail: str = ""
 
 
+class Held(Strict):
+    """The bytes that a layer holds between its forward and its backward pass."""
+
+    layer: str
+    recipe: str
+    options: str = ""
+    for_a_token: float
+    for_a_parameter: float | None
+    """None for a norm, which has too few to tell."""
+
+
 class Excuse(Strict):
     """A known issue that explains a failure."""
 
@@ -86,6 +102,7 @@ class Evidence(Strict):
     under_load: list[UnderLoad] = Field(default_factory=list)
     replays: list[Replay] = Field(default_factory=list)
     """One for each attempt."""
+    memory: list[Held] = Field(default_factory=list)
     known_issues: list[Excuse] = Field(default_factory=list)
 
 

@@ -57,6 +57,18 @@ class Work:
     scale_updates: dict[str, int] = field(default_factory=lambda: {"forward": 0, "backward": 0})
 
 
+@dataclass
+class Copy:
+    """One of the two copies of a quantized tensor."""
+
+    origin: str
+    read: bool = False
+
+
+Wrapper = Callable[..., Any]
+"""Takes the name of a compiled function, the function and its arguments, and calls it."""
+
+
 @dataclass(frozen=True)
 class ScalingState:
     """One operand's delayed scaling. `history[0]` is the step in progress, `[-1]` the last one."""
@@ -185,11 +197,37 @@ class Parts(Configurable, Protocol):
     def part(self, name: str, *arguments: str) -> Any:
         """A public function or class. `Missing` if it, or one of its `arguments`, is absent."""
 
+    def has(self, name: str) -> bool:
+        """Whether a name such as `graph.set_capture_end` can be imported from just that place."""
+
     def attention_backend(self, backend: str) -> AbstractContextManager[object]:
         """Attention runs on this backend only. `Declined` if TE finds a call unfit for it."""
 
-    def quantized(self, x: Tensor, recipe: Recipe) -> Tensor:
-        """Tokens in an FP8 tensor of the library's, cast along their rows, to be permuted."""
+    def quantized(
+        self, x: Tensor, recipe: Recipe, rowwise: bool = True, columnwise: bool = False
+    ) -> Tensor:
+        """Tokens in a quantized tensor of the library's, with these of its two copies."""
+
+    def pipelined(
+        self,
+        modules: Sequence[nn.Module],
+        samples: Sequence[Tensor],
+        recipe: Recipe | None,
+        cached: bool,
+    ) -> Sequence[Callable[..., Tensor]]:
+        """A graph for each microbatch and module, captured with all forward passes first."""
+
+    def around_kernels(self, wrapper: Wrapper) -> AbstractContextManager[object]:
+        """Every call into the library's compiled part goes through `wrapper`."""
+
+    def copies(self) -> AbstractContextManager[list[Copy]]:
+        """Lists the quantized copies that are made, and whether a GEMM then reads them."""
+
+    def poisoned_workspaces(self) -> AbstractContextManager[object]:
+        """Each GEMM finds its workspace filled with 0xFF."""
+
+    def logging(self, statistics: Sequence[str]) -> AbstractContextManager[dict[str, float]]:
+        """Modules built inside log these. At its end, they are there by `LAYER_TENSOR_NAME`."""
 
     def foreign_content(self, state: Mapping[str, Any]) -> str | None:
         """What a `state_dict` holds that the library never stores there, and might run."""

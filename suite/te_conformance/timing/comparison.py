@@ -112,7 +112,15 @@ def _against(baseline: Entry, now: Entry, verdict: timing.Verdict) -> list[Measu
     ]
     if verdict.word == "slower":
         assert verdict.ratio is not None
-        subject = f"{SLOWER} time over the baseline's {baseline.median_ms:.4g} ms"
+        subject = (
+            f"{SLOWER} time over the baseline's {baseline.median_ms:.4g} ms is "
+            f"{verdict.ratio - 1:+.0%}: now {verdict.ratio * baseline.median_ms:.4g} ms, and the "
+            f"limit is {verdict.limit - 1:+.0%}; as a ratio"
+        )
+        if baseline.launches is not None and now.launches is not None:
+            same = now.launches == baseline.launches
+            before = "as before" if same else f"and were {baseline.launches}"
+            where += f"; kernel launches in a call are {now.launches}, {before}"
         why = f"beyond it a slowdown is both large and significant; this one was {verdict.cause}"
         measures.append(
             Measure(subject, verdict.ratio, why, high=verdict.limit, best=1, where=where)

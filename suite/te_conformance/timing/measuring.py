@@ -20,7 +20,7 @@ from te_conformance.processes import NEIGHBOURS
 from te_conformance.store.baselines import SUITE, Conditions, Entry, Run
 from te_conformance.store.timings import TimingResult
 from te_conformance.targets.base import Target
-from te_conformance.timing import timer, verdict
+from te_conformance.timing import launches, timer, verdict
 from te_conformance.timing.peaks import dense_peak
 from te_conformance.timing.workloads import Workload
 
@@ -73,6 +73,7 @@ def measure(
             timing = timer.measure(job.call, target.device, workload.rounds)
         triton = timer.by_triton(job.call) if gpu and workload.rounds.kernel else None
         output, weight_bytes = job.call().flatten()[-4096:].cpu().double(), job.weight_bytes
+        launched = launches.count(job.call, target)
         del job
         target.reset()
         # Last, when all is compiled: Inductor's tuning takes memory, but only if its cache is cold.
@@ -97,6 +98,7 @@ def measure(
         conditions=conditions,
         peak_memory_bytes=peak_memory,
         runs=[run],
+        launches=launched,
     )
     result = TimingResult(
         target=target.name,

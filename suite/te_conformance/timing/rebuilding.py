@@ -48,7 +48,7 @@ def rebuild(reports: Sequence[Path], folder: Path, note: str | None) -> list[str
         kept = _under_the_same_conditions(key, nights[-baselines.KEPT_RUNS :])
         odd = _spikes(kept)
         lines += [f"left out: {key} in {path}, as it took far longer than usual" for path in odd]
-        entries[key] = _joined([entry for path, entry in kept if path not in odd], note)
+        entries[key] = joined([entry for path, entry in kept if path not in odd], note)
 
     destination = folder / f"{model}.json"
     folder.mkdir(parents=True, exist_ok=True)
@@ -63,12 +63,12 @@ def rebuild(reports: Sequence[Path], folder: Path, note: str | None) -> list[str
 
 def _source(path: Path) -> Source:
     report = results.load(path)
-    if cause := _why_unfit(report):
+    if cause := why_unfit(report):
         raise BadFile(path, f"{cause}, so it cannot be part of a baseline")
     return Source(path, report.setting, report.timings)
 
 
-def _why_unfit(report: Results) -> str | None:
+def why_unfit(report: Results) -> str | None:
     failed = [check for check in report.checks if check.outcome == "failed"]
     status, model = report.ending.status, report.setting.model
     if report.setting.simulated:
@@ -106,7 +106,7 @@ def _spikes(timed: Timed) -> list[Path]:
     return [path for path, log in logs.items() if log > limit]
 
 
-def _joined(entries: Sequence[Entry], note: str | None) -> Entry:
+def joined(entries: Sequence[Entry], note: str | None) -> Entry:
     runs, peaks = [e.runs[0] for e in entries], [e.peak_memory_bytes for e in entries]
     joined = {"runs": runs, "peak_memory_bytes": median_low(peaks), "note": note}
     return entries[-1].model_copy(update=joined)

@@ -23,16 +23,20 @@ from te_conformance.spec.options import OPS
 from te_conformance.spec.te_names import RECIPE_CLASSES, recipe_call
 from te_conformance.targets.base import (
     Cast,
+    Copy,
     Missing,
     ScalingState,
     Work,
+    Wrapper,
     dtype_of,
     load_weights,
 )
 from te_conformance.targets.te import (
     blocks,
     compat,
+    debug,
     extra_state,
+    kernels,
     layers,
     meta,
     parts,
@@ -197,13 +201,31 @@ class TeTarget:
     def part(self, name: str, *arguments: str) -> Any:
         return parts.find(name, *arguments)
 
+    def has(self, name: str) -> bool:
+        return parts.is_importable(name)
+
     def attention_backend(self, backend: str) -> AbstractContextManager[object]:
         return attention_backend(backend)
 
-    def quantized(self, x: Tensor, recipe: Recipe) -> Tensor:
+    def quantized(
+        self, x: Tensor, recipe: Recipe, rowwise: bool = True, columnwise: bool = False
+    ) -> Tensor:
+        self._recipe(recipe)  # It says so if TE lacks the recipe.
         if recipe.blocks and self.version < (2, 3):  # TE would hand its kernel a null pointer.
             raise Missing("moe_permute of block-scaled tokens")
-        return quantized.rowwise(x, recipe)
+        return quantized.cast(x, recipe, rowwise, columnwise)
+
+    def around_kernels(self, wrapper: Wrapper) -> AbstractContextManager[object]:
+        return kernels.wrapped(wrapper)
+
+    def copies(self) -> AbstractContextManager[list[Copy]]:
+        return kernels.copies()
+
+    def poisoned_workspaces(self) -> AbstractContextManager[object]:
+        return kernels.wrapped(kernels.poisoning_workspaces)
+
+    def logging(self, statistics: Sequence[str]) -> AbstractContextManager[dict[str, float]]:
+        return debug.logging(statistics)
 
     def foreign_content(self, state: Mapping[str, Any]) -> str | None:
         return extra_state.foreign_content(state)
@@ -222,6 +244,17 @@ class TeTarget:
         cached: bool,
     ) -> None:
         uses.graphed(modules, samples, recipe and self._recipe(recipe), cached)
+
+    def pipelined(
+        self,
+        modules: Sequence[nn.Module],
+        samples: Sequence[Tensor],
+        recipe: Recipe | None,
+        cached: bool,
+    ) -> Sequence[Callable[..., Tensor]]:
+        microbatches = len(samples) // len(modules)
+        order = [1] * microbatches + [-1] * microbatches
+        return uses.graphed(modules, samples, recipe and self._recipe(recipe), cached, _order=order)
 
     def offloading(
         self, layers: int

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from te_conformance.spec.layers import Layer
 from te_conformance.spec.te_names import spelled
-from te_conformance.targets.base import Slots
-from te_conformance.targets.te.layers import build, require_arguments
+from te_conformance.targets.base import Missing, Slots
+from te_conformance.targets.te.layers import build, parameters_of, require_arguments
 
 _TRACKED_STREAM = "model-parallel-rng"
 
@@ -32,12 +32,17 @@ class ConfiguredModule(nn.Module):
         self.kind, self.returns_bias = name, arguments.get("return_bias", False)
         self.inner = build(Layer(name, arguments))
 
-    def forward(self, x: Tensor, **arguments: Any) -> list[Tensor]:
+    def forward(self, x: Tensor, raw: bool = False, **arguments: Any) -> list[Tensor]:
+        """If `raw`, a quantized output stays as it is."""
         given = spelled(self.kind, arguments)
         require_arguments(f"{self.kind}.forward", type(self.inner).forward, given)
+        if torch.is_tensor(given.get("m_splits")):
+            declared = parameters_of(type(self.inner).forward)["m_splits"]
+            if "Tensor" not in str(declared.annotation):
+                raise Missing("GroupedLinear.forward(m_splits as a tensor)")
         outputs = self.inner(x, **given)
         y, *rest = outputs if isinstance(outputs, tuple) else [outputs]
-        y = y.dequantize().to(x.dtype) if arguments.get("fp8_output") else y
+        y = y.dequantize().to(x.dtype) if arguments.get("fp8_output") and not raw else y
         bias = rest.pop(0) if self.returns_bias else None
         if isinstance(bias, list):  # One for each group.
             rows = zip(bias, arguments["m_splits"], strict=True)

@@ -8,7 +8,14 @@ from te_conformance.targets.base import Missing
 
 _HOMES = (
     *(".", ".optimizers", ".tensor.utils", ".distributed", ".router", ".permutation"),
-    *(".attention", ".attention.rope", ".dot_product_attention.rope", "..common.recipe"),
+    *(
+        ".attention",
+        ".attention.rope",
+        ".attention.inference",
+        ".dot_product_attention.inference",
+        ".dot_product_attention.rope",
+        "..common.recipe",
+    ),
 )
 
 
@@ -24,3 +31,11 @@ def find(name: str, *arguments: str) -> Any:
             raise Missing(f"{name}({argument})")
         return found
     raise Missing(name)
+
+
+def is_importable(name: str) -> bool:
+    home, _, attribute = name.rpartition(".")
+    try:
+        return hasattr(import_module(f".{home}", "transformer_engine.pytorch"), attribute)
+    except ImportError:
+        return False

@@ -1,4 +1,4 @@
-"""Tokens in TE's own FP8 tensors, as a trainer casts them before it permutes them."""
+"""Tokens in TE's own quantized tensors, as a trainer casts them."""
 
 from importlib import import_module
 from typing import Any
@@ -11,12 +11,15 @@ from te_conformance.spec import Recipe
 _TE = "transformer_engine.pytorch"
 
 
-def rowwise(x: Tensor, recipe: Recipe) -> Any:
+def cast(x: Tensor, recipe: Recipe, rowwise: bool, columnwise: bool) -> Any:
     def kind(file: str, name: str) -> Any:
         return getattr(import_module(f"{_TE}.tensor.{file}_tensor"), name)
 
     e4m3 = import_module("transformer_engine_torch").DType.kFloat8E4M3
-    usage = {"fp8_dtype": e4m3, "rowwise": True, "columnwise": False}
+    usage = {"rowwise": rowwise, "columnwise": columnwise}
+    if recipe.scaling == "nvfp4":
+        return kind("nvfp4", "NVFP4Quantizer")(**usage)(x)
+    usage["fp8_dtype"] = e4m3
     if recipe.scaling == "mxfp8":
         return kind("mxfp8", "MXFP8Quantizer")(**usage)(x)
     if recipe.scaling == "block_scaling":

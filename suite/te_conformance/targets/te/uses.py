@@ -67,15 +67,19 @@ def overwrite_bytes(parameter: Any, values: Tensor) -> None:
 
 
 def graphed(
-    modules: Sequence[nn.Module], samples: Sequence[Tensor], recipe: object, cached: bool
-) -> None:
+    modules: Sequence[nn.Module],
+    samples: Sequence[Tensor],
+    recipe: object,
+    cached: bool,
+    **options: object,
+) -> Any:
     make = import_module("transformer_engine.pytorch").make_graphed_callables
-    options = compat.graph_options(recipe, cached)
+    options |= compat.graph_options(recipe, cached) | {"allow_unused_input": True}
     kind, graph = type(modules[0]), import_module("transformer_engine.pytorch.graph")
     gc.disable()  # Freeing an earlier graph during a capture would end the capture.
     try:  # TE wraps the class's call and sets a global flag, and undoes neither if it raises.
         with mock.patch.object(kind, "__call__", kind.__call__):
-            make(tuple(modules), tuple((x,) for x in samples), allow_unused_input=True, **options)
+            return make(tuple(modules), tuple((x,) for x in samples), **options)
     finally:
         graph.set_capture_end()
         gc.enable()

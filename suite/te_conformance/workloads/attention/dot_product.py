@@ -87,12 +87,16 @@ class AttentionPass:
         return judge_module(spec, precision, got, self.solve(Exact()), self.solve(Ideal(precision)))
 
     def _results(self, y: Tensor, leaves: Sequence[Tensor]) -> Results:
-        """Without the padding, where results depend on the backend."""
-        call, results = self.formula.call, {"output": y}
+        results = {"output": y}
         for name, leaf in zip(self.inputs, leaves, strict=True):
             if leaf.grad is None:
                 raise AssertionError(f"{name} got no gradient")
             results[f"grad({name})"] = leaf.grad
+        return self.without_padding(results)
+
+    def without_padding(self, results: Results) -> Results:
+        """There, results depend on the backend."""
+        call = self.formula.call
         real = map(is_token, (call.queries, call.queries, call.keys, call.keys))
         return {
             name: t.detach().cpu().reshape(len(rows), -1)[rows]

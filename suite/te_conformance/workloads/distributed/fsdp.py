@@ -17,8 +17,8 @@ from te_conformance.workloads.distributed.sharding import Shardable
 
 def sharded(module: nn.Module, reshard: bool) -> nn.Module:
     """Shards a module that holds its whole weights."""
-    _require_hooks(module)
-    return _fully_shard(module, next(module.parameters()).device, reshard)
+    require_hooks(module)
+    return fully_sharded(module, next(module.parameters()).device, reshard)
 
 
 def deferred(
@@ -32,9 +32,9 @@ def deferred(
     layer = layer_of(spec)
     with target.storing(stored_as):
         make = partial(target.part(layer.kind), **layer.init, params_dtype=dtype_of(shards))
-        _require_hooks(make(device=target.device))
+        require_hooks(make(device=target.device))
         module = make(device="meta")
-    _fully_shard(module, target.device, reshard).reset_parameters()
+    fully_sharded(module, target.device, reshard).reset_parameters()
     with torch.no_grad():
         for name, parameter in module.named_parameters():
             parameter.copy_(like(parameter, shards[name]))
@@ -45,7 +45,7 @@ def like(parameter: Any, shard: Tensor) -> Tensor:
     return type(parameter).from_local(shard, parameter.device_mesh, parameter.placements)
 
 
-def _fully_shard(module: nn.Module, device: torch.device, reshard: bool) -> Any:
+def fully_sharded(module: nn.Module, device: torch.device, reshard: bool) -> Any:
     from torch.distributed.fsdp import fully_shard
 
     return fully_shard(module, mesh=_mesh(device.type), reshard_after_forward=reshard)
@@ -59,7 +59,7 @@ def _mesh(device_type: str) -> Any:
     return DeviceMesh.from_group(distributed.group.WORLD, device_type)
 
 
-def _require_hooks(module: nn.Module) -> None:
+def require_hooks(module: nn.Module) -> None:
     for kind in {type(p) for p in module.parameters()} - {nn.Parameter}:
         if not hasattr(kind, "fsdp_pre_all_gather"):
             raise Missing(f"{kind.__name__}.fsdp_pre_all_gather")

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, distributed
 
 from te_conformance import processes
-from te_conformance.targets.base import Missing
+from te_conformance.targets.base import Declined, Missing
 from te_conformance.targets.registry import TARGETS
 
 WORLD = 2
@@ -67,8 +67,8 @@ class Ranks:
         in_step = [other.summary for other in raised.values()] == [error.summary] * WORLD
         if not in_step or _SPOILS_THE_DEVICE.search(error.summary):
             self.close()
-        if in_step and error.missing:
-            raise Missing(error.missing)
+        if in_step and error.unavailable:
+            raise error.unavailable
         raise RankFailure(f"rank {rank} ended its work with an error\n{error.traceback[-4000:]}")
 
     def close(self) -> None:
@@ -137,8 +137,8 @@ def _answer(work: Work, *args: object) -> object:
     try:
         return {name: tensor.detach().cpu() for name, tensor in work(*args).items()}
     except Exception as error:
-        missing, text = error.name if isinstance(error, Missing) else None, traceback.format_exc()
-        return SimpleNamespace(summary=str(error), traceback=text, missing=missing)
+        unavailable, text = isinstance(error, Missing | Declined) and error, traceback.format_exc()
+        return SimpleNamespace(summary=str(error), traceback=text, unavailable=unavailable)
 
 
 if __name__ == "__main__":

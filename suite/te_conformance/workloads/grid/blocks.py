@@ -36,7 +36,7 @@ _SIZES: dict[str, dict[str, Any]] = {
 }
 _ALSO_OF_FORWARD = (
     *("attn_mask_type", "window_size", "bottom_right_diagonal", "softcap"),
-    *("enc_dec_attn_mask_type", "enc_dec_window_size"),
+    *("enc_dec_attn_mask_type", "enc_dec_window_size", "enc_dec_bottom_right_diagonal"),
 )
 
 
@@ -49,6 +49,8 @@ class Block(nn.Module):
         layer = layer_of(row)
         init, self.call = dict(layer.init), layer.call
         self.init = _sizes(row) | row.merged("init")
+        if row.has("normalized_shape:tuple"):
+            init["normalized_shape"] = (init["normalized_shape"],)
         if "tp_group" in init:
             init["tp_group"] = torch.distributed.group.WORLD
         if "init_method" in init:
@@ -94,6 +96,8 @@ class Block(nn.Module):
         if self.row.module in GROUPED:
             busy = [tokens * (group != idle_group) for group in range(2)]
             arguments["m_splits"] = busy if self.row.has("idle_expert") else [tokens // 2] * 2
+        if self.row.has("m_splits:tensor"):
+            arguments["m_splits"] = torch.tensor(arguments["m_splits"], device=x.device)
         return arguments
 
     def parts(self) -> dict[str, list[nn.Parameter]]:
@@ -169,7 +173,7 @@ def _made(name: str, row: Row, batch: int, device: torch.device) -> Any:
     match name:
         case "padding":
             made = padding
-        case "attention_mask" if init["attn_mask_type"] == "arbitrary":
+        case "attention_mask" | "enc_dec_attn_mask" if "arbitrary" in init.values():
             made = (gaussian((batch, 1, LENGTH, LENGTH), 0) > 0) & (position != position[:, None])
         case "attention_mask":
             made = padding[:, None, None, :]

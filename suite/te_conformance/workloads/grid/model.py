@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from te_conformance.judge.measure import Measure
+from te_conformance.machine import memory
 from te_conformance.spec.grid import Row
 from te_conformance.targets.base import Parts
 from te_conformance.workloads.grid.blocks import Block
@@ -24,10 +25,11 @@ class Model:
         self.has, self.uses = row.has, uses
         self.fp8_parameters = any(use.quantizes_parameters(resumed) for use in uses)
         make: Callable[[], Block] = partial(new_block, target, row, uses, self.fp8_parameters)
-        first = make()
-        for use in uses:
-            make = partial(use.second_block, make, first)
-        blocks = nn.ModuleList([first, make()])
+        with memory.poisoned():
+            first = make()
+            for use in uses:
+                make = partial(use.second_block, make, first)
+            blocks = nn.ModuleList([first, make()])
         for use in uses:
             blocks = use.assemble(blocks)
         self.adopt(blocks)

@@ -39,6 +39,10 @@ ONE_GEMM = ("Linear", "ops.Linear", *GROUPED)
 
 def judge_row(target: Parts, row: Row, seed: int) -> Iterator[Measure]:
     """If the row raises, what it has computed until then is judged first."""
+    for backend in (name.partition(":")[2] for name in row.names if name.startswith("backend:")):
+        with target.attention_backend(backend), torch.compiler.set_stance("force_eager"):
+            yield from _against_the_reference(target, row.plain, seed)
+        return
     sized = isinstance(row, SizedRow)  # Too large for a whole float64 pass.
     training = SampledTraining if sized else Training
 

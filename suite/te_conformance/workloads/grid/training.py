@@ -19,6 +19,7 @@ from te_conformance.spec.grid import Row
 from te_conformance.spec.options import NORMS
 from te_conformance.targets.base import Parts, Work
 from te_conformance.workloads.grid.blocks import gaussian, size_of, tokens_of
+from te_conformance.workloads.grid.initial_values import judge_initial_values
 from te_conformance.workloads.grid.model import Model, gradient_of
 from te_conformance.workloads.grid.use import STEPS, Batch, Call
 from te_conformance.workloads.grid.uses import uses_of
@@ -55,7 +56,7 @@ class Training:
         self.model = Model(target, row, self.uses)
 
     def run(self) -> Trace:
-        self.trace.invariants += [m for use in self.uses for m in use.judge_new_model(self)]
+        self.trace.invariants += judge_initial_values(self.row, self.model.blocks[0])
         for step in range(STEPS):
             self.model.update(step, self.seed)
             for use in self.uses:

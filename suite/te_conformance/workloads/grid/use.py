@@ -68,9 +68,6 @@ class Use:
         """Gives a parameter its next values, or returns False to leave that to a plain copy."""
         return False
 
-    def judge_new_model(self, run: Training) -> Iterable[Measure]:
-        return ()
-
     def before_step(self, run: Training, step: int) -> None:
         pass
 

@@ -49,7 +49,7 @@ class StoredWeights:
         """Takes a forward and a backward pass. `scales` are those from before the update."""
         for index, (module, master) in enumerate(zip(self.modules, masters, strict=True)):
             at = f"{when}, parameter {index}"
-            for name, got in self._read(module).items():
+            for name, got in self.read(module).items():
                 source = master.T if "backward" in name else master
                 yield judge_quantized(name, got, source, self.recipe, scales[index], at)
             if state := self.target.scaling_state(module).get("weight"):
@@ -65,7 +65,7 @@ class StoredWeights:
             init_method=lambda empty: empty.detach().copy_(weight),
         )
 
-    def _read(self, module: Any) -> dict[str, Tensor]:
+    def read(self, module: Any) -> dict[str, Tensor]:
         """Every recipe casts a diagonal matrix exactly, so a product with it shows the weight."""
         # With this amax NVFP4's scales are exact, and stochastic rounding has nothing to decide.
         diagonal = 448 * 6 / 1024 if self.recipe.scaling == "nvfp4" else 1

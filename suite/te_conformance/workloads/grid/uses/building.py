@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from te_conformance.judge.exactly import equal
-from te_conformance.judge.measure import Measure
-from te_conformance.workloads.grid.blocks import INITIAL, Block
+from te_conformance.workloads.grid.blocks import Block
 from te_conformance.workloads.grid.stages import STAGES
 from te_conformance.workloads.grid.use import Make, Use
-
-if TYPE_CHECKING:
-    from te_conformance.workloads.grid.training import Training
 
 
 class Moved(Use):
@@ -26,13 +21,64 @@ class Moved(Use):
 
 
 class Deferred(Use):
-    pattern = "device:meta"
+    pattern = "device:meta|Module.to_empty"
 
     def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
-        block = make("meta", dtype)
+        block = make(torch.device("meta") if self.row.has("device:meta_object") else "meta", dtype)
+        if self.row.has("Module.to_empty"):
+            block.to_empty(device=self.target.device)
         for part in block.modules():
             getattr(part, "reset_parameters", lambda: None)()
         return block
+
+
+class Reset(Use):
+    pattern = "reset_parameters"
+
+    def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
+        block = make(device, dtype)
+        for parameter in block.parameters():
+            parameter.detach().copy_(torch.full(parameter.shape, 2.0**-9, device=parameter.device))
+        for part in block.modules():
+            getattr(part, "reset_parameters", lambda: None)()
+        return block
+
+
+class InsideAutocast(Use):
+    pattern = "built_in_autocast"
+
+    def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
+        with self.target.autocast(self.row.precision.recipe):
+            return make(device, dtype)
+
+
+class Assigned(Use):
+    pattern = "load_state_dict:assign"
+
+    def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
+        block, source = make(device, dtype), make(device, dtype)
+        weights = {name: parameter.detach() for name, parameter in source.named_parameters()}
+        block.load_state_dict(weights, strict=False, assign=True)
+        return block
+
+
+class DeviceByName(Use):
+    pattern = "device:str"
+
+    def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
+        return make(str(torch.empty(0, device=self.target.device).device), dtype)
+
+
+class DefaultDtype(Use):
+    pattern = "params_dtype:default"
+
+    def build(self, make: Make, device: object, dtype: torch.dtype) -> Block:
+        usual = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)
+        try:
+            return make(device, None)  # type: ignore[arg-type]
+        finally:
+            torch.set_default_dtype(usual)
 
 
 class Staged(Use):
@@ -43,18 +89,6 @@ class Staged(Use):
         for name in STAGES.keys() & self.row.names:
             block.module = STAGES[name](self.target, block.module)
         return block
-
-
-class InitMethod(Use):
-    pattern = "init_method"
-
-    def judge_new_model(self, run: Training) -> Iterator[Measure]:
-        for _, name, parts in run.model.weights:
-            if parts[0].dim() == 2:
-                method = list(INITIAL)["fc2_" in name or "proj." in name]
-                got = torch.cat([part.detach().float() for part in parts]).bfloat16()
-                wanted = torch.full_like(got, INITIAL[method])
-                yield equal(f"initial {name}", got, wanted, f"{method} sets it")
 
 
 class CalledTwice(Use):

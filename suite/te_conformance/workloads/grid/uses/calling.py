@@ -27,6 +27,12 @@ class CachedWeights(Use):
     def arguments(self, first: bool) -> dict[str, bool]:
         return {"is_first_microbatch": first}
 
+    def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
+        """As in Megatron, only a module's first call in a step is marked."""
+        if block == 0 or not self.row.has("called_twice"):
+            return call
+        return lambda x, **options: call(x, **options | {"is_first_microbatch": False})
+
 
 class IdleExpert(Use):
     pattern = "idle_expert"

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from te_conformance.judge.exactly import equal
 from te_conformance.judge.measure import Measure
-from te_conformance.spec import CURRENT, DELAYED
+from te_conformance.spec import CURRENT, DELAYED, Recipe
 from te_conformance.spec.options import DROPOUT
-from te_conformance.workloads.grid.use import LAST_STEP, Use
+from te_conformance.workloads.grid.use import LAST_STEP, Batch, Call, Use
 from te_conformance.workloads.grid.uses.calling import amp
 
 if TYPE_CHECKING:
@@ -44,10 +44,71 @@ class CopiedAfterTraining(Use):
             run.model.adopt(copy.deepcopy(run.model.blocks))
 
 
+class InEvalMode(Use):
+    pattern = "Module.eval"
+
+    def before_step(self, run: Training, step: int) -> None:
+        run.model.blocks.train(step == 1)
+
+
+class Thawed(Use):
+    pattern = "Module.requires_grad_"
+
+    def before_step(self, run: Training, step: int) -> None:
+        run.model.blocks.requires_grad_(False)
+        run.discarded_pass(run.recipe)
+        run.model.blocks.requires_grad_(True)
+
+
+class CastToItsOwnDtype(Use):
+    """Megatron does that to the whole model, also with FP8 parameters."""
+
+    pattern = "Module.bfloat16"
+
+    def before_step(self, run: Training, step: int) -> None:
+        run.model.adopt(run.model.blocks.to(self.target.device).bfloat16())
+
+
+class ParkedOnTheHost(Use):
+    pattern = "Module.cpu"
+
+    def before_step(self, run: Training, step: int) -> None:
+        run.model.adopt(run.model.blocks.cpu().to(self.target.device))
+
+
+class Hooked(Use):
+    pattern = "Module.hooks"
+
+    def before_step(self, run: Training, step: int) -> None:
+        for part in run.model.blocks.modules() if step == 1 else ():
+            part.register_forward_pre_hook(lambda *_: None)
+            part.register_forward_hook(lambda *_: None)
+            part.register_full_backward_hook(lambda *_: None)
+
+
+class PipelinedGraphs(Use):
+    pattern = "_order"
+
+    def before_step(self, run: Training, step: int) -> None:
+        if step == 0:
+            samples = [run.batch(0, 0).x.requires_grad_() for _ in range(4)]
+            blocks, cached = list(run.model.blocks), self.row.has("is_first_microbatch")
+            self.graphs = self.target.pipelined(blocks, samples, run.recipe, cached)
+
+    def wrap_model(self, call: Call, batch: Batch, recipe: Recipe | None) -> Call:
+        self.first = batch.first
+        return call
+
+    def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
+        return self.graphs[block if self.first else 2 + block]
+
+
 class Graphs(Use):
     pattern = "make_graphed_callables"
 
     def before_step(self, run: Training, step: int) -> None:
+        if self.row.has("_order"):
+            return
         if step == 0 or (step == LAST_STEP and self.row.has("resume*")):
             samples = [run.batch(0, 0).x, run.batch(0, 0).x.requires_grad_()]
             cached = self.row.has("is_first_microbatch")
