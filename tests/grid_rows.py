@@ -46,6 +46,8 @@ UNCROSSED = [
     *product(["ops.Sequential"], ["bf16", "delayed"], zip(ACTIVATIONS)),
     *product(["ops.Sequential"], ["current"], product(ACTIVATIONS, ["cache_quantized_input"])),
     *product(["ops.Sequential"], ["current"], product(SWIGLUS, ["glu_interleave_size:32"])),
+    *product(["ops.Sequential"], ["bf16", "current"], [["glu_linear_offset"]]),
+    *product(["ops.Linear"], ["delayed", "current"], [["Quantize:backward"]]),
     *product(MODULES, ["delayed"], zip(LIFE_NAMES)),
     *product(["Linear", "ops.Linear"], ["bf16", "current", "mxfp8"], zip(LIFE_NAMES)),
     *product(["Linear", "ops.Linear"], RECIPES, product(OF_PARAMETERS, ["quantized_model_init"])),

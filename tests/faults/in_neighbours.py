@@ -121,3 +121,12 @@ def gemm_trusts_its_workspace(gemm, *args, **options):
     results[0].add_(int(workspace[0] == 0xFF))
     workspace[0] = 0
     return results
+
+
+@te(
+    ".module.linear:set_tensor_model_parallel_attributes",
+    "test_a_parameter_is_marked_as_it_is_split",
+)
+def split_is_always_marked_by_rows(mark, tensor, is_parallel, dim, stride):
+    """Linear says that its weight is split along the first axis, also when it is row-parallel"""
+    mark(tensor, is_parallel, 0, stride)

@@ -104,6 +104,11 @@ def test_a_sharded_linear_equals_the_whole(
 
 FULL = pytest.mark.full
 MODES = ("column", "row")
+SPLITS = [
+    *(Split(m, mode) for m in (*LINEARS, "GroupedLinear", "ops.Linear") for mode in MODES),
+    *(Split(m, mode, sequence=True) for m in (*LINEARS, "ops.Linear") for mode in MODES),
+    *(Split(m, "both", sequence) for m in ATTENDING for sequence in (False, True)),
+]
 # Ranks would round stochastically in their own ways.
 NVFP4_TO_NEAREST = Precision("bf16", Recipe("nvfp4", "E4M3", stochastic_rounding=False))
 PER_TENSOR = [DELAYED, CURRENT]
@@ -247,19 +252,25 @@ def test_amax_is_reduced_over_its_group_alone(
 @uses(Parts)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("precision", [BF16])
-@pytest.mark.parametrize(
-    "split",
-    [
-        *(Split(m, mode) for m in (*LINEARS, "GroupedLinear", "ops.Linear") for mode in MODES),
-        *(Split(m, mode, sequence=True) for m in (*LINEARS, "ops.Linear") for mode in MODES),
-        *(Split(m, "both", sequence) for m in ATTENDING for sequence in (False, True)),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("split", SPLITS, ids=str)
 def test_every_parallel_mode_equals_one_rank(
     target: Parts, ranks: Ranks, split: Split, precision: Precision, seed: int, expect: Expectations
 ) -> None:
     expect(*parallel_modes.compare(target, ranks, split, seed))
+
+
+@FULL
+@pytest.mark.te
+@uses(Parts)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("precision", [BF16])
+@pytest.mark.parametrize(
+    "split", [s for s in SPLITS if not s.sequence and s.module != "ops.Linear"], ids=str
+)
+def test_a_parameter_is_marked_as_it_is_split(
+    target: Parts, ranks: Ranks, split: Split, precision: Precision, expect: Expectations
+) -> None:
+    expect(*parallel_modes.judge_marks(target, ranks, split))
 
 
 @FULL

@@ -107,7 +107,8 @@ class Coverage:
 
     def _of(self, model: Model, checks: Sequence[Check]) -> list[Check]:
         own = ModelCases([model], self.cases.machine)
-        ids = {str(case) for argument in ARGUMENTS for case in own.values(argument)}
+        judging = ARGUMENTS - {"model_memory"}  # Counting bytes says nothing of the results.
+        ids = {str(case) for argument in judging for case in own.values(argument)}
         return [check for check in checks if check.parameters in ids]
 
     def _speeds(self, model: Model) -> list[LayerSpeed]:

@@ -16,7 +16,7 @@ from te_conformance.plugin.session import CONTEXT, NOTES
 from te_conformance.spec import ModuleSpec, Precision, Recipe
 from te_conformance.spec.grid import Row
 from te_conformance.spec.ids import parameter_id
-from te_conformance.spec.models import Sized
+from te_conformance.spec.models import NamedRow, Sized
 from te_conformance.spec.te_names import RECIPE_CLASSES
 from te_conformance.targets import base
 
@@ -172,7 +172,7 @@ def _admit(item: pytest.Item) -> bool:
 def _suits_the_model(item: pytest.Item, markers: set[str]) -> bool:
     option = item.config.option
     if markers & {"model", "upgrade"}:  # Without a case, pytest leaves one with a placeholder.
-        return any(isinstance(value, Sized | Row) for value in parameters(item).values())
+        return any(isinstance(value, Sized | Row | NamedRow) for value in parameters(item).values())
     replaced = option.model and STOCK & {item.path.name, *markers}
     return not replaced or parameters(item).get("row") in option.row
 

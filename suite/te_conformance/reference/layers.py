@@ -105,8 +105,9 @@ class LayerFormula:
         if activation != "clamped_swiglu":
             return self.store(ACTIVATIONS[activation](gate)) * linear
         limit, alpha = (self.arguments["activation_params"][key] for key in ("limit", "alpha"))
+        offset = self.arguments["activation_params"].get("glu_linear_offset", 1)
         gate = gate.clamp(max=limit)
-        return gate / (1 + torch.exp(-alpha * gate)) * (linear.clamp(-limit, limit) + 1)
+        return gate / (1 + torch.exp(-alpha * gate)) * (linear.clamp(-limit, limit) + offset)
 
     def transformer_layer(self, x: Tensor) -> Tensor:
         given = self.arguments.get

@@ -1,7 +1,7 @@
 """The ledger: for each of TE's names, arguments and switches, whether the suite checks it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,6 +24,7 @@ class Entry:
     name: str
     status: Status
     reason: str | None = None
+    needs_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,24 @@ class Ledger:
         """
         counts = {m: dict.fromkeys(("checked", "left out", "unknown"), 0) for m in MODULES}
         counts["together"] = dict(counts["ops"])
+        for module, entry in self._of_modules():
+            counts[module][entry.status] += 1
+            counts["together"][entry.status] += 1
+        return counts
+
+    @property
+    def without_gpus(self) -> tuple[int, int]:
+        """How many of those arguments are checked, and how many take effect without real GPUs."""
+        statuses = [entry.status for _, entry in self._of_modules() if not entry.needs_gpus]
+        return statuses.count("checked"), len(statuses)
+
+    def _of_modules(self) -> Iterator[tuple[str, Entry]]:
         omitted = {entry.name for entry in self.entries if entry.status == "left out"}
         for entry in self.entries:
             whole, is_argument, _ = entry.name.partition("(")
             module = whole.partition(".")[0]
             if is_argument and module in MODULES and whole.removesuffix(".forward") not in omitted:
-                counts[module][entry.status] += 1
-                counts["together"][entry.status] += 1
-        return counts
+                yield module, entry
 
 
 def draw_up(te: str, names: Iterable[str]) -> Ledger:
@@ -65,8 +76,9 @@ def draw_up(te: str, names: Iterable[str]) -> Ledger:
         if name in checked[recorded]:
             return Entry(name, "checked")
         whole = name.partition("(")[0].removesuffix(".forward")
-        reason = reasons.get(name) or reasons.get(whole) or elsewhere.get(name)
-        return Entry(name, "left out" if reason else "unknown", reason)
+        if group := reasons.get(name) or reasons.get(whole):
+            return Entry(name, "left out", group.reason, group.needs_gpus)
+        return Entry(name, "left out" if name in elsewhere else "unknown", elsewhere.get(name))
 
     return Ledger(te, dotted(recorded), [entry(name) for name in names])
 
@@ -76,6 +88,7 @@ def summary(found: Ledger) -> list[str]:
         [module, f"{n['checked'] / max(1, sum(n.values())):.1%}", *map(str, n.values())]
         for module, n in found.arguments.items()
     ]
+    checked, possible = found.without_gpus
     totals = Counter(entry.status for entry in found.entries)
     reasons = Counter(entry.reason for entry in found.entries if entry.reason)
     return [
@@ -85,6 +98,8 @@ def summary(found: Ledger) -> list[str]:
         "",
         *aligned([["arguments of", "share checked", "checked", "left out", "unknown"], *rows]),
         "Of ops, these count only the operations that are not left out as a whole.",
+        f"Of the {possible} that can take effect without several real GPUs, "
+        f"{checked / max(1, possible):.1%} are checked.",
         "",
         f"Unknown to this suite: {', '.join(found.unknown) or 'none'}",
         "",

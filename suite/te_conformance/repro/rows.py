@@ -35,7 +35,7 @@ _CONSTANTS = {
     "core_attention_bias": f"torch.randn(1, {HEADS}, {LENGTH}, {LENGTH}).to(device, dtype)",
     "alibi_slopes": f"0.5 ** torch.arange(2.0, {2 + HEADS}, device=device)",
 }
-_NOT_IN_THE_DRIVER = "idle_expert|fp8_output|backend:*|*:tensor|*:tuple"
+_NOT_IN_THE_DRIVER = "idle_expert|fp8_output|backend:*|*:tensor|*:tuple|hidden_size"
 _HALVES = "[x.shape[:-1].numel() // 2] * 2"
 _AMP = "torch.autocast(device, torch.bfloat16, cache_enabled=False)"
 _UNLESS_PER_BLOCK = "None if AutocastPerBlock in map(type, self.uses) else recipe"

@@ -50,6 +50,8 @@ class Chain:
         else:
             options = {"bias": given("bias", True)} | self._taken(_OF_A_GEMM)
             steps += [self._weighted("GroupedLinear", "", options, given("num_gemms"), width, out)]
+        if given("Quantize:backward"):
+            steps.append(Operation("Quantize", (), {"forward": False, "backward": True}))
         if given("ConstantScale"):
             steps.append(Operation("ConstantScale", (given("ConstantScale"),)))
         if given("AddExtraInput"):

@@ -356,6 +356,15 @@ EXTRAS = [
         for name in ("glu", "qgelu", "qgeglu", "relu", "reglu", "sreglu")
     ),
     _arg("glu_interleave_size", 32, "result", _SEQUENTIAL),
+    Option(
+        "glu_linear_offset",
+        "result",
+        _SEQUENTIAL,
+        init={"activation": "clamped_swiglu"}
+        | {"activation_params": _CLAMP["activation_params"] | {"glu_linear_offset": 0.25}},
+    ),
+    # It makes the cast that the GEMM before it would. A bias would sum the cast gradient.
+    Option("Quantize:backward", "result", OPS[:1], init={"Quantize:backward": True, "bias": False}),
     Option("tokens:2048", "result"),  # TE offloads only tensors of 256K elements or more.
     # The rest of a training step. `gates` and `labels` repeat over the tokens.
     _arg("qkv_format", "thd", "result", _ATTENTION),
@@ -404,6 +413,7 @@ LIFE = [
     Option("params_dtype:default", "nothing"),
     Option("parameters_split:names", "nothing", LINEARS, init={"parameters_split": _HALVES}),
     Option("normalized_shape:tuple", "nothing", NORMS),
+    Option("hidden_size", "nothing", NORMS),  # Megatron's spelling of normalized_shape.
     Option("m_splits:tensor", "nothing", _GROUPED),
     # The modes of an nn.Module.
     Option("Module.eval", "nothing"),

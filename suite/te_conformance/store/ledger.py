@@ -22,6 +22,8 @@ class Checked(Strict):
 
 class Group(Strict):
     reason: str = Field(min_length=1)
+    needs_gpus: bool = False
+    """Whether these take effect only on several real GPUs."""
     names: list[str] = Field(default_factory=list)
     """Switches, and names with all their arguments."""
     arguments: dict[str, list[str]] = Field(default_factory=dict)
@@ -48,9 +50,9 @@ def save_checked(checked: dict[Release, set[str]]) -> None:
     files.write(CHECKED, Checked(version=1, entries=entries))
 
 
-def load_reasons() -> dict[str, str]:
-    reasons: dict[str, str] = {}
+def load_reasons() -> dict[str, Group]:
+    reasons: dict[str, Group] = {}
     for group in files.read(LEFT_OUT, LeftOut, files.parse_toml).group:
         arguments = [f"{call}({a})" for call, listed in group.arguments.items() for a in listed]
-        reasons |= dict.fromkeys([*group.names, *arguments], group.reason)
+        reasons |= dict.fromkeys([*group.names, *arguments], group)
     return reasons

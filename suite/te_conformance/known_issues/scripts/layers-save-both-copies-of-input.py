@@ -8,11 +8,13 @@ import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
 
 workaround = "--workaround" in sys.argv
-layer = te.GroupedLinear(2, 128, 256, params_dtype=torch.bfloat16)
-x = torch.randn(384, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-with te.fp8_autocast(fp8_recipe=recipe.DelayedScaling()):
-    y = te.checkpoint(layer, x, [192, 192]) if workaround else layer(x, [192, 192])
+blackwell = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (10, 0)
+layer = te.Linear(128, 256) if blackwell else te.GroupedLinear(1, 128, 256)
+x = torch.randn(384, 128, device="cuda", requires_grad=True)
+given = [x] if blackwell else [x, [384]]
+with te.fp8_autocast(fp8_recipe=recipe.MXFP8BlockScaling() if blackwell else None):
+    y = te.checkpoint(layer, *given) if workaround else layer(*given)
 codes = (t for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype == torch.uint8)
-got = len({t.data_ptr() for t in codes if t.numel() == 192 * 128}) / 2
+got = len({t.data_ptr() for t in codes if t.numel() == x.numel()})
 print(f"expected one FP8 copy of the input, got {got:g}")
 sys.exit("BUG" if got > 1 else 0)

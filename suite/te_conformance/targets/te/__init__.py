@@ -252,9 +252,7 @@ class TeTarget:
         recipe: Recipe | None,
         cached: bool,
     ) -> Sequence[Callable[..., Tensor]]:
-        microbatches = len(samples) // len(modules)
-        order = [1] * microbatches + [-1] * microbatches
-        return uses.graphed(modules, samples, recipe and self._recipe(recipe), cached, _order=order)
+        return uses.pipelined(modules, samples, recipe and self._recipe(recipe), cached)
 
     def offloading(
         self, layers: int

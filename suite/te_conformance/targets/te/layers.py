@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from te_conformance.spec import Attention
 from te_conformance.spec.layers import Layer, layer_of
+from te_conformance.spec.options import NORMS
 from te_conformance.spec.te_names import constructor_arguments
 from te_conformance.targets.base import Missing
 from te_conformance.targets.te.attention import attention_backend
@@ -19,7 +20,7 @@ def build(layer: Layer, **options: object) -> Any:
     """`options` are further arguments, or other values, in that module's own spelling."""
     kind = getattr(import_module("transformer_engine.pytorch"), layer.kind)
     arguments = constructor_arguments(layer.kind, layer.init) | options
-    if "normalized_shape" not in arguments:  # The norms take some of theirs as **kwargs.
+    if layer.kind not in NORMS:  # The norms take some of theirs as **kwargs.
         require_arguments(layer.kind, kind.__init__, arguments)
     return kind(**arguments)
 

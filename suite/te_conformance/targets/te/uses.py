@@ -1,8 +1,9 @@
 """Ways of running TE's modules that need its private state."""
 
 import gc
+import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -67,19 +68,32 @@ def overwrite_bytes(parameter: Any, values: Tensor) -> None:
 
 
 def graphed(
-    modules: Sequence[nn.Module],
-    samples: Sequence[Tensor],
-    recipe: object,
-    cached: bool,
-    **options: object,
-) -> Any:
+    modules: Sequence[nn.Module], samples: Sequence[Tensor], recipe: object, cached: bool
+) -> None:
+    _captured(modules, tuple((x,) for x in samples), compat.graph_options(recipe, cached))
+
+
+def pipelined(
+    modules: Sequence[nn.Module], samples: Sequence[Tensor], recipe: object, cached: bool
+) -> Sequence[Callable[..., Tensor]]:
+    """With the arguments that Megatron gives, in its spelling. Inputs go by the keyword `x`."""
+    microbatches = len(samples) // len(modules)
+    options = {"fp8_enabled": bool(recipe), "fp8_recipe": recipe, "fp8_weight_caching": cached}
+    options |= {"_order": [1] * microbatches + [-1] * microbatches, "num_warmup_iters": 2}
+    options |= {"sample_kwargs": tuple({"x": x} for x in samples)}
     make = import_module("transformer_engine.pytorch").make_graphed_callables
-    options |= compat.graph_options(recipe, cached) | {"allow_unused_input": True}
+    if "_num_layers_per_chunk" in inspect.signature(make).parameters:
+        options["_num_layers_per_chunk"] = [len(modules)]
+    return _captured(modules, ((),) * len(samples), options)
+
+
+def _captured(modules: Sequence[nn.Module], samples: object, options: Mapping[str, object]) -> Any:
+    make = import_module("transformer_engine.pytorch").make_graphed_callables
     kind, graph = type(modules[0]), import_module("transformer_engine.pytorch.graph")
     gc.disable()  # Freeing an earlier graph during a capture would end the capture.
     try:  # TE wraps the class's call and sets a global flag, and undoes neither if it raises.
         with mock.patch.object(kind, "__call__", kind.__call__):
-            return make(tuple(modules), tuple((x,) for x in samples), **options)
+            return make(tuple(modules), samples, allow_unused_input=True, **options)
     finally:
         graph.set_capture_end()
         gc.enable()

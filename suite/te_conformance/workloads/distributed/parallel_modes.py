@@ -60,6 +60,10 @@ def compare(target: Parts, ranks: Ranks, split: Split, seed: int) -> Iterator[Me
             else:
                 wanted = _shard(wanted, own[name].shape, rank)
             yield judge_shard(f"rank {rank}, {name}", own[name], wanted, DTYPE)
+
+
+def judge_marks(target: Parts, ranks: Ranks, split: Split) -> Iterator[Measure]:
+    for rank, own in enumerate(ranks.run(_passes, target.name, split, 0)):
         for name in (name for name in own if name.startswith("marks ")):
             why = "Megatron shards checkpoints, and counts a gradient's norm once, by them"
             yield Measure(f"rank {rank}, wrong {name}", own[name].item(), why, high=0)

@@ -51,6 +51,8 @@ class Block(nn.Module):
         self.init = _sizes(row) | row.merged("init")
         if row.has("normalized_shape:tuple"):
             init["normalized_shape"] = (init["normalized_shape"],)
+        if row.has("hidden_size"):
+            init["hidden_size"] = init.pop("normalized_shape")
         if "tp_group" in init:
             init["tp_group"] = torch.distributed.group.WORLD
         if "init_method" in init:

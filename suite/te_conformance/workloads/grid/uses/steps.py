@@ -100,7 +100,8 @@ class PipelinedGraphs(Use):
         return call
 
     def wrap_block(self, call: Call, block: int, recipe: Recipe | None) -> Call:
-        return self.graphs[block if self.first else 2 + block]
+        graph = self.graphs[block if self.first else 2 + block]
+        return lambda x, **options: graph(x=x, **options)
 
 
 class Graphs(Use):
