@@ -24,6 +24,7 @@ with Watch(model) as watch:  # After `prepare`, which replaces the layers with T
         optimizer.zero_grad()
         watch.step()
 
-for name, layer in watch.layers.items():
-    for finding in layer.findings:
-        print(f"{name}: {finding}")
+# The cause comes first: a spike spreads to later layers, and then back through the gradients.
+found = [(name, finding) for name, layer in watch.layers.items() for finding in layer.findings]
+for name, finding in sorted(found, key=lambda f: (f[1].step, "gradient" in f[1].operand)):
+    print(f"{name}: {finding}")

@@ -41,8 +41,9 @@ with Watch(model) as watch:
         optimizer.zero_grad()
         watch.step()  # Once for each optimizer step, after all its microbatches.
 
-for name, layer in watch.layers.items():
-    for finding in layer.findings:
-        print(f"{name}: {finding}")
+# The cause comes first: a spike spreads to later layers, and then back through the gradients.
+found = [(name, finding) for name, layer in watch.layers.items() for finding in layer.findings]
+for name, finding in sorted(found, key=lambda f: (f[1].step, "gradient" in f[1].operand)):
+    print(f"{name}: {finding}")
 parallel_state.destroy_model_parallel()
 torch.distributed.destroy_process_group()

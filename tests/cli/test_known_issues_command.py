@@ -46,7 +46,7 @@ def test_it_ranks_the_installed_te_without_importing_it_or_torch(tmp_path):
     *lines, _, total = done.printed.splitlines()
     assert total == f"{len(lines)} known issue(s) in TE 2.12.0 (installed)."
     effects = list(dict.fromkeys(line[:15].strip() for line in lines))
-    assert effects == ["silently wrong", "NaN", "crash", "time", "by design"]
+    assert effects == ["silently wrong", "NaN", "crash", "memory", "time", "by design"]
 
 
 @pytest.mark.parametrize(

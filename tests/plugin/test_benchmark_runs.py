@@ -96,7 +96,7 @@ def test_same_passes_and_pytest_benchmark_gets_the_samples(baseline, run, tmp_pa
 def test_slower_is_an_ordinary_failure_without_a_gate_flag(baseline, run):
     done = run("--benchmark-compare", ms=3)
     assert (done.status, done.count("failures")) == (1, 2)
-    assert "slower: time over the baseline's 1 ms: got 3" in done.output
+    assert "slower: time over the baseline's 1 ms is +200%: now 3 ms" in done.output
 
 
 def test_every_kind_of_workload_fails_when_slower(tmp_path):
@@ -240,7 +240,7 @@ def storage(tmp_path_factory):
     ("args", "ms", "status", "message"),
     [
         (["0001", "--require=baseline"], 1.1, 0, "speed: 2 same, against "),
-        (["0001"], 3, 1, "slower: time over the baseline's 1 ms: got 3"),
+        (["0001"], 3, 1, "slower: time over the baseline's 1 ms is +200%: now 3 ms"),
         (["0001", "--benchmark-compare-fail=median:1%"], 1.02, 0, "speed: 2 inconclusive"),
         (["0001", "--benchmark-compare-fail=min:5%"], 1.1, 1, "--benchmark-compare-fail: test_"),
         (["0002"], 1, 4, "0002: no readable run with that id"),

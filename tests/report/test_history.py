@@ -84,12 +84,15 @@ def test_what_is_over_or_better_passes(job, times):
 def test_a_drift_is_called_gradual(job):
     status, output = job.times(1.005 ** np.arange(30), "step_large").compare()
     assert (status, "slower by 14.4%, gradually since night-1 " in output) == (1, True)
-    assert " ms) ▁▁▁▂" in output
+    assert " ms), against the reports before that ▁▁▁▂" in output
 
 
 def test_one_slow_night_of_a_step_is_noted_and_a_second_fails(job):
     status, output = job.times([1] * 5 + [1.22], "step_large").compare()
-    assert (status, "night-6 took 22.0% longer: too early to tell" in output) == (0, True)
+    assert (
+        status,
+        "night-6 took 22.0% longer than that, 1.22 ms: too early to tell" in output,
+    ) == (0, True)
     assert job.times([1.22], "step_large").compare()[0] == 1
 
 

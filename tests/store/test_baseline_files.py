@@ -21,7 +21,7 @@ def path(tmp_path):
 
 
 def test_version_1_opens_whole():
-    assert baselines.load(VERSION_1).model_dump(mode="json") == json.loads(TEXT)
+    assert baselines.load(VERSION_1).model_dump(mode="json", exclude_unset=True) == json.loads(TEXT)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ DAMAGED = {
     "nested": ("[" * 100_000, "cannot be parsed"),
     "nan": (TEXT.replace('"median_ms": 2.0', '"median_ms": NaN'), "median_ms: .*finite"),
     "negative": (TEXT.replace("[1.0,", "[-1.0,"), "samples_ms > 0: .*greater than 0"),
-    "newer": (TEXT.replace('"version": 1', '"version": 2, "new": 1'), "version 2.*upgrade"),
+    "newer": (TEXT.replace('"version": 1', '"version": 3, "new": 1'), "version 3.*upgrade"),
     "foreign": ('{"benchmarks": []}', "format: Field required"),
     "twice": (TEXT.replace('"seed": 1234', '"seed": 1, "seed": 2'), "'seed' appears twice"),
     "another card": (TEXT.replace('"example-device"', '"nvidia-l4"'), "measured on nvidia-l4"),

@@ -51,4 +51,7 @@ def test_only_scratch_files_are_written_in_another_way():
     direct = re.compile(r"(?<!files)\.write_(text|bytes)\(|copyfile|write_to_textfile")
     package = ROOT / "suite/te_conformance"
     found = {p.name for p in package.rglob("*.py") if direct.search(p.read_text())}
-    assert found == {"compilers.py", "all_reduce.py", "timed.py", "recordings.py", "script.py"}
+    assert found == {
+        *("compilers.py", "all_reduce.py", "timed.py"),
+        *("recordings.py", "script.py", "debug.py"),
+    }

@@ -5,9 +5,10 @@ it is.
 """
 
 import ast
-import os
+import zlib
 from importlib import import_module
 from importlib.machinery import PathFinder, SourceFileLoader
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -42,6 +43,7 @@ _PRETEND = SimpleNamespace(
     devices_in_kernel=devices.active_in_kernel,
     is_compiling=torch.compiler.is_compiling,
 )
+_REWRITE = zlib.crc32(Path(__file__).read_bytes(), bool(CARD))
 
 
 def _expression(source):
@@ -126,7 +128,7 @@ class _RewritingLoader(SourceFileLoader):
     def path_stats(self, path):
         """Cached bytecode is valid only for this rewrite, and never for a plain import."""
         stats = super().path_stats(path)
-        return stats | {"mtime": stats["mtime"] + os.path.getmtime(__file__) + bool(CARD)}
+        return stats | {"mtime": stats["mtime"] + _REWRITE}
 
     def exec_module(self, module):
         module.__pretend__ = _PRETEND

@@ -26,6 +26,10 @@ class Finding:
     step: int | None = None
     """When a `Watch` saw it, counted from 0."""
 
+    @property
+    def without_step(self) -> str:
+        return f"{self.kind} ({self.operand}: {self.detail})"
+
     def __str__(self) -> str:
         when = "" if self.step is None else f" in step {self.step}"
         return f"{self.kind}{when} ({self.operand}: {self.detail})"

@@ -148,7 +148,7 @@ class Guard:
         causes, amaxes = {}, {}
         for name, precision in self._planned.items():
             if threats := [f for f in found.get(name, []) if _threatens(f, precision)]:
-                causes[name] = str(threats[0])
+                causes[name] = threats[0].without_step
             amaxes[name] = {
                 operand: history[-1].amax
                 for operand, history in self.watch.layers[name].readings.items()

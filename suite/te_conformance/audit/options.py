@@ -54,4 +54,6 @@ def _loses_gradient(records: Sequence[Record]) -> str | None:
 
 def _backward(records: Sequence[Record], kind: str) -> str | None:
     findings = (finding for record in records for finding in record.findings)
-    return next((str(f) for f in findings if f.kind == kind and "gradient" in f.operand), None)
+    return next(
+        (f.without_step for f in findings if f.kind == kind and "gradient" in f.operand), None
+    )

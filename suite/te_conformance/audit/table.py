@@ -30,7 +30,7 @@ def layers(survey: Survey, census: Census) -> Table:
             *_seen(survey.layers[name]),
             f"{survey.fp8_harm[name]:.2%}" if name in survey.fp8_harm else "",
             planned.get(name, "as it is"),
-            "; ".join(map(str, survey.layers[name].findings)),
+            "; ".join(finding.without_step for finding in survey.layers[name].findings),
         ]
         for name in worst_first(survey)
     ]

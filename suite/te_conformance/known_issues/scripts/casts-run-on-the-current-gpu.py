@@ -6,6 +6,7 @@ import torch
 import transformer_engine.pytorch as te
 
 workaround = "--workaround" in sys.argv
+assert torch.cuda.device_count() > 1, "it needs two GPUs"
 here, there = torch.cuda.current_device(), 1 - min(torch.cuda.current_device(), 1)
 layer, x = te.Linear(32, 32, device=f"cuda:{there}"), torch.ones(32, 32, device=f"cuda:{there}")
 try:

@@ -7,6 +7,7 @@ import sys
 
 import torch
 import transformer_engine.pytorch as te
+from transformer_engine import __version__
 from transformer_engine.common import recipe
 
 workaround = "--workaround" in sys.argv
@@ -17,7 +18,7 @@ with_two_copies = recipe.MXFP8BlockScaling() if blackwell else recipe.DelayedSca
 layer = (te.LayerNormLinear if workaround else te.LayerNormMLP)(128, 256)
 x = torch.randn(384, 128, device="cuda", requires_grad=True)
 with te.fp8_autocast(fp8_recipe=with_two_copies):
-    y = layer(x)
+    y = te.checkpoint(layer, x) if workaround and __version__.startswith("2.1.") else layer(x)
 codes = (t for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype == torch.uint8)
 got = len({t.data_ptr() for t in codes if t.numel() == x.numel()})
 print(f"expected one FP8 copy of the norm's output to be saved, got {got}")

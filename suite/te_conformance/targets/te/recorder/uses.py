@@ -1,5 +1,6 @@
 """What a job does with each of its modules, in the words of `known_issues/words.py`."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -81,7 +82,13 @@ class Uses:
         words |= words_of(call.options).union(*self.checkpoints) | _of_input(call.x)
         hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
         words |= which_hold(
-            {"checkpoint:nested": self.checkpoints[1:], "saved_tensor_hooks": hooks(True)}
+            {
+                "checkpoint:nested": self.checkpoints[1:],
+                "saved_tensor_hooks": hooks(True),
+                "debug_features": getattr(
+                    sys.modules.get("nvdlfw_inspect.api"), "DEBUG_MANAGER", None
+                ),
+            }
         )
         parts = {module: (call.name, _of_attention(call))}
         if call.name.startswith("ops."):
@@ -210,6 +217,7 @@ class Uses:
 
     def on_fsdp2(self, group: Any, *_: object) -> None:
         for shard in group.fsdp_params:
+            self.add(self.of(shard._module_info.module), ["sharded"])
             if is_quantized(shard.sharded_param):
                 words = {
                     "fsdp2": True,
@@ -297,6 +305,7 @@ def _of_input(x: Any) -> set[str]:
             "input:strided": not x.is_contiguous(),
             "partial_blocks": x.shape[:-1].numel() % 128,
             "2^31_elements": x.numel() >= 2**31,
+            "other_gpu": x.is_cuda and x.device.index != torch.cuda.current_device(),
         }
     )
 
@@ -313,6 +322,7 @@ def _of_attention(call: Call) -> set[str]:
     dtypes = {p.dtype for p in module.parameters() if p.numel()}
     words = {
         "more_queries_than_keys": lengths[0] > lengths[1],
+        "context_parallel": getattr(module, "cp_group", None) is not None,
         "gaps": padded is not None and padded is not given("cu_seqlens_q"),
         "qk_norm:wider": len(dtypes) > 1 and "torch.autocast" not in call.uses,
     }
