@@ -67,6 +67,7 @@ jobs:
               xargs te-conformance baselines --baselines=fp8-state/baselines --from
           fi
           status=0
+          # shellcheck disable=SC2086 # Each setting is several arguments.
           te-conformance run $selection $FP8_ARGS $FP8_REQUIRE $required --benchmark-compare \
             --baselines=fp8-state/baselines --report=report --junitxml=report/junit.xml || status=$?
           # To accept a change that compare finds, add the --accept=... that it prints.
