@@ -56,6 +56,7 @@ OF_THE_STEP = {
     "tensor_parallel": "it is tensor-parallel",
     "context_parallel": "it is context-parallel",
     "other_gpu": "its GPU is not the current one",
+    "several_gpus": "its process uses several GPUs",
     "debug_features": "TE's debug features are on",
     "sharded": "FSDP2 shards it",
     "fsdp2": "FSDP2 shards its quantized parameters",

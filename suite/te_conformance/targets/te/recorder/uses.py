@@ -56,6 +56,7 @@ class Uses:
         self.clones = WeakIdKeyDictionary()
         self.checkpoints: list[set[str]] = []
         """The words of each open call of te.checkpoint."""
+        self.devices: set[torch.device] = set()
         self.regions = self.backward_passes = 0
 
     def of(self, module: nn.Module) -> Use:
@@ -80,11 +81,13 @@ class Uses:
         if layers.state.is_fp8_calibration():
             recipe, words = layers.open_recipe()[0], words | {"calibrating"}
         words |= words_of(call.options).union(*self.checkpoints) | _of_input(call.x)
+        self.devices |= {call.x.device} if torch.is_tensor(call.x) else set()
         hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
         words |= which_hold(
             {
                 "checkpoint:nested": self.checkpoints[1:],
                 "saved_tensor_hooks": hooks(True),
+                "several_gpus": len(self.devices) > 1,
                 "debug_features": getattr(
                     sys.modules.get("nvdlfw_inspect.api"), "DEBUG_MANAGER", None
                 ),
