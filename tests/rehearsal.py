@@ -3,6 +3,7 @@
 With `--adds-as`, every FP8 GEMM on the CPU adds as that architecture's tensor cores do.
 """
 
+import re
 import sys
 
 import pytest
@@ -47,9 +48,19 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    """Known issues and skips go by the name without the seed."""
+    if seed := getattr(item, "callspec", None) and item.callspec.params.get("seed"):
+        item.name = re.sub(rf"(?<=\[){seed}-|-{seed}\b", "", item.name, count=1)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_teardown(item):
     if expect := (item.funcargs or {}).get("expect"):
-        _closest.extend((measure.used, item.name, measure) for measure in expect.closest.values())
+        _closest.extend(
+            (measure.used, item.nodeid.partition("::")[2], measure)
+            for measure in expect.closest.values()
+        )
 
 
 def pytest_terminal_summary(terminalreporter):
