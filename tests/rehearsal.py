@@ -5,6 +5,7 @@ With `--adds-as`, every FP8 GEMM on the CPU adds as that architecture's tensor c
 
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -47,18 +48,22 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(option.seed, option.seed + option.seeds))
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_itemcollected(item):
     """Known issues and skips go by the name without the seed."""
-    if seed := getattr(item, "callspec", None) and item.callspec.params.get("seed"):
-        item.name = re.sub(rf"(?<=\[){seed}-|-{seed}\b", "", item.name, count=1)
+    seed = item.callspec.params.get("seed") if hasattr(item, "callspec") else None
+    with mock.patch.object(item, "name", re.sub(rf"(?<=\[){seed}-|-{seed}\b", "", item.name)):
+        return (yield)
+
+
+pytest_runtest_protocol = pytest_itemcollected
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_teardown(item):
     if expect := (item.funcargs or {}).get("expect"):
         _closest.extend(
-            (measure.used, item.nodeid.partition("::")[2], measure)
+            (measure.used, item.name, measure)
             for measure in expect.closest.values()
         )
 

@@ -19,7 +19,8 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.launches += not (operator.is_view or "empty" in operator.name())
-        return operator(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():  # Its overrides have seen this call already.
+            return operator(*args, **(kwargs or {}))
 
     def as_one(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before = self.launches
