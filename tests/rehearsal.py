@@ -62,10 +62,7 @@ pytest_runtest_protocol = pytest_itemcollected
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_teardown(item):
     if expect := (item.funcargs or {}).get("expect"):
-        _closest.extend(
-            (measure.used, item.name, measure)
-            for measure in expect.closest.values()
-        )
+        _closest.extend((measure.used, item.name, measure) for measure in expect.closest.values())
 
 
 def pytest_terminal_summary(terminalreporter):

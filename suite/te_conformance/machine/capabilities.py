@@ -11,7 +11,7 @@ from te_conformance.spec import BLOCK_RECIPES
 
 BF16_CAPABILITY = (8, 0)
 FP8_CAPABILITY = (8, 9)
-SUPPORTED = {"torch": ((2, 7), (2, 14)), "TE": ((2, 1), (2, 21))}
+SUPPORTED = {"torch": ((2, 7), (2, 16)), "TE": ((2, 1), (2, 21))}
 
 
 def _no_gpu(machine: Machine) -> str | None:

@@ -75,6 +75,7 @@ def _limits(axes: Axes, results: Results) -> None:
         axes.scatter(used, heights, 8, ["C3" if share > 1 else "C0" for share in used], alpha=0.6)
     if shares:
         axes.axvline(1, color="C3", linewidth=1)
+        axes.set_xlim(left=-0.03)
         axes.set_yticks(range(len(shares)), list(shares))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlabel("each check's closest tolerance; failures beyond 120% are drawn there")
@@ -107,6 +108,7 @@ def _against_baseline(axes: Axes, timings: Sequence[TimingResult]) -> None:
             axes.barh(list(bars), list(bars.values()), color=color, label=word)
     axes.set_yticks(range(len(shown)), [key[:LONGEST_LABEL] for key in shown], fontsize=6)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.margins(x=0.35)  # Room for the legend.
     axes.set_xlabel("time over the baseline's median")
 
 
