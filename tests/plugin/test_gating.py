@@ -75,7 +75,7 @@ def test_ngc_versions_meet_the_requirements_and_get_no_notice():
 
 
 def test_newer_releases_get_a_notice():
-    newer = replace(H100, torch="2.15.0a0+abc.nv27.1", te=TeInstall("3.0.0"))
+    newer = replace(H100, torch="2.17.0a0+abc.nv27.1", te=TeInstall("3.0.0"))
     assert [notice.split(" is ")[1][:5] for notice in notices(newer)] == ["newer", "newer"]
 
 
