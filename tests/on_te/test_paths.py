@@ -65,7 +65,7 @@ def test_flash_attention_runs_and_a_wrong_one_is_caught(te, monkeypatch):
 
     assert passes()
     softmax = flash._softmax
-    monkeypatch.setattr(flash, "_softmax", lambda q, *rest: softmax(q * 1.1, *rest))
+    monkeypatch.setattr(flash, "_softmax", lambda q, *a, **k: softmax(q * 1.1, *a, **k))
     assert not passes()
 
 
