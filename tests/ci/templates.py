@@ -21,7 +21,7 @@ OWN_CHECK = """
 import pytest
 
 @pytest.mark.fp8
-def test_of_the_team(target):
+def test_gemm_fprop_of_team(target):
     assert target.name == "torch"
 """
 CLOCK = """
@@ -81,7 +81,7 @@ class Team:
         self.repository, self.summary = folder / "trainer", folder / "summary"
         self.repository.mkdir()
         git(self.repository, "init")
-        (self.repository / "test_team.py").write_text(OWN_CHECK.replace("of_the", "gemm_fprop_of"))
+        (self.repository / "test_team.py").write_text(OWN_CHECK)
         (self.repository / "clock.py").write_text(CLOCK)
         settings, self.install, self.steps = template()
         given = {name: str(value).replace("False", "false") for name, value in settings.items()}

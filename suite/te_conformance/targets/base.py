@@ -203,10 +203,8 @@ class Parts(Configurable, Protocol):
     def attention_backend(self, backend: str) -> AbstractContextManager[object]:
         """Attention runs on this backend only. `Declined` if TE finds a call unfit for it."""
 
-    def quantized(
-        self, x: Tensor, recipe: Recipe, rowwise: bool = True, columnwise: bool = False
-    ) -> Tensor:
-        """Tokens in a quantized tensor of the library's, with these of its two copies."""
+    def quantized(self, x: Tensor, recipe: Recipe, columnwise: bool = False) -> Tensor:
+        """Tokens in a quantized tensor of the library's, with or without a column-wise copy."""
 
     def pipelined(
         self,

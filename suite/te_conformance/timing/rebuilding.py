@@ -108,5 +108,5 @@ def _spikes(timed: Timed) -> list[Path]:
 
 def joined(entries: Sequence[Entry], note: str | None) -> Entry:
     runs, peaks = [e.runs[0] for e in entries], [e.peak_memory_bytes for e in entries]
-    joined = {"runs": runs, "peak_memory_bytes": median_low(peaks), "note": note}
-    return entries[-1].model_copy(update=joined)
+    update = {"runs": runs, "peak_memory_bytes": median_low(peaks), "note": note}
+    return entries[-1].model_copy(update=update)

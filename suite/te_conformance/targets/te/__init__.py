@@ -207,13 +207,11 @@ class TeTarget:
     def attention_backend(self, backend: str) -> AbstractContextManager[object]:
         return attention_backend(backend)
 
-    def quantized(
-        self, x: Tensor, recipe: Recipe, rowwise: bool = True, columnwise: bool = False
-    ) -> Tensor:
+    def quantized(self, x: Tensor, recipe: Recipe, columnwise: bool = False) -> Tensor:
         self._recipe(recipe)  # It says so if TE lacks the recipe.
         if recipe.blocks and self.version < (2, 3):  # TE would hand its kernel a null pointer.
             raise Missing("moe_permute of block-scaled tokens")
-        return quantized.cast(x, recipe, rowwise, columnwise)
+        return quantized.cast(x, recipe, columnwise)
 
     def around_kernels(self, wrapper: Wrapper) -> AbstractContextManager[object]:
         return kernels.wrapped(wrapper)

@@ -11,12 +11,12 @@ from te_conformance.spec import Recipe
 _TE = "transformer_engine.pytorch"
 
 
-def cast(x: Tensor, recipe: Recipe, rowwise: bool, columnwise: bool) -> Any:
+def cast(x: Tensor, recipe: Recipe, columnwise: bool) -> Any:
     def kind(file: str, name: str) -> Any:
         return getattr(import_module(f"{_TE}.tensor.{file}_tensor"), name)
 
     e4m3 = import_module("transformer_engine_torch").DType.kFloat8E4M3
-    usage = {"rowwise": rowwise, "columnwise": columnwise}
+    usage = {"rowwise": True, "columnwise": columnwise}
     if recipe.scaling == "nvfp4":
         return kind("nvfp4", "NVFP4Quantizer")(**usage)(x)
     usage["fp8_dtype"] = e4m3

@@ -43,8 +43,8 @@ def _footprint(target: Parts, rank: int, row: Row, split: str) -> dict[str, Tens
 def _layers(target: Parts, module: str, precision: Precision, split: str, in_fp8: bool) -> Layers:
     options = {"params_dtype": precision.dtype, "device": target.device, "bias": False}
     if split == "sequence":
-        mode = {"set_parallel_mode": True} if "MLP" in module else {"parallel_mode": "column"}
-        options |= {"tp_group": distributed.group.WORLD, "sequence_parallel": True, **mode}
+        options |= {"tp_group": distributed.group.WORLD, "sequence_parallel": True}
+        options["parallel_mode"] = "column"
     if in_fp8:  # Block-scaled parameters can be made only after sharding.
         with target.storing(precision.recipe):
             fsdp.require_hooks(target.part(module)(*[SIZE.width] * 2, **options))
